@@ -1,0 +1,160 @@
+#include "runner/runner.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/bindings.h"
+#include "runner/attention_op.h"
+#include "runner/linear_op.h"
+#include "runner/row_ops.h"
+
+namespace dunnock {
+
+namespace {
+
+using SpanTuple = std::tuple<std::vector<int32_t>, int, std::vector<int>, int, int>;
+using OptionalSlot = std::optional<Slot>;
+
+nb::list run(Runner& runner, Program& program, Cache& cache, std::vector<SpanTuple> tuples) {
+  std::vector<Span> spans;
+  spans.reserve(tuples.size());
+  for (auto& [tokens, start, pages, wanted, two_way] : tuples) {
+    spans.push_back({std::move(tokens), start, std::move(pages), wanted, two_way});
+  }
+  std::vector<Output> outputs;
+  {
+    const nb::gil_scoped_release released;
+    outputs = runner.run(program, cache, spans);
+  }
+  nb::list arrays;
+  for (Output& output : outputs) {
+    const nb::capsule owner(output.data.get(), [](void* data) noexcept { Output::Free()(data); });
+    arrays.append(nb::ndarray<nb::numpy, float>(output.data.release(), {output.rows, output.width},
+                                                owner, {static_cast<int64_t>(output.stride), 1}));
+  }
+  return arrays;
+}
+
+void bind_enums(nb::module_& module) {
+  nb::enum_<Source>(module, "Source")
+      .value("token", Source::token)
+      .value("position", Source::position);
+  nb::enum_<Function>(module, "Function")
+      .value("add", Function::add)
+      .value("subtract", Function::subtract)
+      .value("multiply", Function::multiply)
+      .value("divide", Function::divide)
+      .value("copy", Function::copy)
+      .value("to_float", Function::to_float)
+      .value("cos", Function::cos)
+      .value("sin", Function::sin)
+      .value("relu", Function::relu)
+      .value("sigmoid", Function::sigmoid)
+      .value("tanh", Function::tanh)
+      .value("silu", Function::silu)
+      .value("gelu", Function::gelu)
+      .value("gelu_tanh", Function::gelu_tanh);
+}
+
+// Each method appends one op, and ends with its `wanted_only` flag.
+void bind_program(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Program>(module, "Program")
+      .def("__init__", [](Program* self, const Isa& isa,
+                          const Layout& layout) { new (self) Program(isa.kernels, layout); })
+      .def("constant",
+           [](Program& self, InputArray<float, 1> values) {
+             return self.add_constant({values.data(), values.size()});
+           })
+      .def("output", &Program::add_output)
+      .def("input", [](Program& self, Source source, Slot output,
+                       bool wanted_only) { self.add(make_input(source, output), wanted_only); })
+      .def("lookup",
+           [](Program& self, std::shared_ptr<Matrix> table, Slot index, Slot output,
+              bool wanted_only) { self.add(make_lookup(table, index, output), wanted_only); })
+      .def("gather",
+           [](Program& self, Slot input, std::vector<int> indices, Slot output, bool wanted_only) {
+             self.add(make_gather(input, std::move(indices), output), wanted_only);
+           })
+      .def("map",
+           [](Program& self, std::vector<Slot> inputs,
+              const std::vector<std::tuple<Function, int, int>>& tuples, Slot output,
+              bool wanted_only) {
+             std::vector<Instruction> program;
+             for (const auto& [function, a, b] : tuples) program.push_back({function, a, b});
+             self.add(make_map(std::move(inputs), std::move(program), output), wanted_only);
+           })
+      .def(
+          "norm",
+          [](Program& self, Slot input, int size, bool centred, float epsilon, OptionalSlot gain,
+             OptionalSlot bias, Slot output, bool wanted_only) {
+            self.add(make_norm(input, size, centred, epsilon, gain, bias, output), wanted_only);
+          },
+          "input"_a, "size"_a, "centred"_a, "epsilon"_a, "gain"_a.none(), "bias"_a.none(),
+          "output"_a, "wanted_only"_a)
+      .def("rope",
+           [](Program& self, Slot input, int head_size, bool adjacent, Slot cos, Slot sin,
+              Slot output, bool wanted_only) {
+             self.add(make_rope(input, head_size, adjacent, cos, sin, output), wanted_only);
+           })
+      .def("round",
+           [](Program& self, Slot input, Slot output, bool wanted_only) {
+             self.add(make_round(self.kernels(), input, output), wanted_only);
+           })
+      .def(
+          "linear",
+          [](Program& self, std::shared_ptr<Matrix> matrix, Slot input, OptionalSlot kept_input,
+             OptionalSlot bias, Slot output, bool wanted_only) {
+            self.add(make_linear(self.kernels(), matrix, input, kept_input, bias, output),
+                     wanted_only);
+          },
+          "matrix"_a, "input"_a, "kept_input"_a.none(), "bias"_a.none(), "output"_a,
+          "wanted_only"_a)
+      .def("remember",
+           [](Program& self, int channel, Slot keys, Slot values) {
+             self.add(make_remember(self.layout(), channel, keys, values), false);
+           })
+      .def("attention", [](Program& self, int channel, Slot queries, float scale, int window,
+                           Slot output, bool wanted_only) {
+        self.add(make_attention(self.layout(), channel, queries, scale, window, output),
+                 wanted_only);
+      });
+}
+
+}  // namespace
+
+void bind_runner(nb::module_& module) {
+  module.attr("FRAME") = kFrame;
+  bind_enums(module);
+
+  nb::class_<Slot>(module, "Slot")
+      .def("__init__",
+           [](Slot* self, int space, int offset, int width) { *self = {space, offset, width}; })
+      .def_ro("space", &Slot::space)
+      .def_ro("offset", &Slot::offset)
+      .def_ro("width", &Slot::width);
+
+  nb::class_<Layout>(module, "Layout")
+      .def("__init__",
+           [](Layout* self, const std::vector<std::tuple<int, int, int>>& tuples, bool halves) {
+             std::vector<Channel> channels;
+             for (const auto& [heads, keys, values] : tuples) {
+               channels.push_back({heads, keys, values});
+             }
+             new (self) Layout(std::move(channels), halves);
+           });
+
+  nb::class_<Cache>(module, "Cache").def(nb::init<Layout, int>());
+
+  bind_program(module);
+
+  nb::class_<Runner>(module, "Runner")
+      .def("__init__", [](Runner* self, const Isa& isa, int threads,
+                          bool spin) { new (self) Runner(isa.kernels, threads, spin); })
+      .def("run", run)
+      .def("copy_page", &Runner::copy_page, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace dunnock

@@ -1,0 +1,52 @@
+// The bytes of the key/value cache. Which sequence owns which page is the engine's business.
+#pragma once
+
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "memory.h"
+
+namespace dunnock {
+
+// What one attention op keeps per position.
+struct Channel {
+  int heads, key_size, value_size;
+  bool operator==(const Channel&) const = default;
+};
+
+// Where each head of each channel lies in a page.
+class Layout {
+ public:
+  Layout(std::vector<Channel> channels, bool halves);
+
+  const Channel& channel(int index) const;
+  HeadLayout head(int channel, int head) const;
+  size_t page_bytes() const { return page_bytes_; }
+  bool operator==(const Layout&) const = default;
+
+ private:
+  size_t block_bytes(int size) const;
+
+  std::vector<Channel> channels_;
+  bool halves_;
+  std::vector<size_t> offsets_;  // of each channel
+  size_t page_bytes_;
+};
+
+class Cache {
+ public:
+  Cache(Layout layout, int pages);
+
+  const Layout& layout() const { return layout_; }
+  // A page takes memory from the first time that it is asked for.
+  char* page(int number);
+  void copy_page(int source, int target);
+
+ private:
+  Layout layout_;
+  int limit_;
+  Arena arena_;
+  std::vector<Block> pages_;
+};
+
+}  // namespace dunnock

@@ -1,0 +1,36 @@
+// Compiled once per instruction set. The build defines DUNNOCK_ISA (a namespace of its own),
+// DUNNOCK_ISA_NAME and DUNNOCK_ISA_HEADER.
+#include "kernels/kernels.h"
+
+#include "kernels/attention.h"
+#include "kernels/linear.h"
+#include "kernels/panels.h"
+#include "kernels/rounding.h"
+#include "kernels/rowwise.h"
+#include "kernels/vocabulary.h"
+
+namespace dunnock::DUNNOCK_ISA {
+
+extern const Kernels kKernels;
+constinit const Kernels kKernels = {
+    .name = DUNNOCK_ISA_NAME,
+    .panel_width = kPanelWidth,
+    .panel_bytes = panel_bytes,
+    .pack_panel = pack_panel,
+    .unpack_row = unpack_row,
+    .round_weights = round_weights,
+    .round_activations = round_activations,
+    .rounded_floats = rounded_floats,
+    .activation_limit = activation_limit,
+    .multiply = multiply,
+    .remember = remember,
+    .attend = attend,
+    .elementwise = elementwise,
+    .normalise = normalise,
+    .rope = rope,
+    .largest = largest_of,
+    .log_sum_exp = log_sum_exp,
+    .find_above = find_above,
+};
+
+}  // namespace dunnock::DUNNOCK_ISA

@@ -1,0 +1,127 @@
+// The table of kernels that each instruction set fills in.
+//
+// Kernel files are compiled once per instruction set, so they use no standard-library template
+// and this header holds only plain data: of two copies of an inline function the linker keeps
+// one, and it may be the one that this CPU cannot run. Kernels trust their arguments.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace dunnock {
+
+constexpr int kPagePositions = 32;
+constexpr int kRotationBlock = 64;  // inputs that one Hadamard matrix mixes
+constexpr int kStreams = 4;         // panels in a Product
+constexpr int kWidestPanel = 32;    // every instruction set's panel width divides this
+constexpr int kMostQueries = 12;    // queries in an Attention
+
+enum class Format { float32, float16, bfloat16, int8 };
+
+// The binary functions come first.
+enum class Function {
+  add,
+  subtract,
+  multiply,
+  divide,
+  copy,
+  to_float,
+  cos,
+  sin,
+  relu,
+  sigmoid,
+  tanh,
+  silu,
+  gelu,
+  gelu_tanh,
+};
+
+// output = input x weights^T + addend, for up to kStreams panels that lie `spacing` panels apart.
+// A panel holds `panel_width` rows of a matrix, interleaved so that one load advances them all.
+// Memory serves several distant streams a fifth faster than one, hence the spacing.
+struct Product {
+  Format format;
+  const char* panels;  // the matrix's first panel
+  size_t panel_bytes;
+  int columns;
+  int first_panel, panel_count, spacing;
+  int rows;
+  const float* input;   // [rows, columns], or for int8 what `round_activations` wrote
+  const float* addend;  // [rows, matrix rows in whole panels], or null
+  float* output;        // the same shape; it may be the addend
+  size_t input_stride, addend_stride, output_stride;
+};
+
+// Where one key/value head lies within each page. Keys are [key_size, kPagePositions], so that
+// scores come out a vector of positions at a time; values are [kPagePositions, value_size].
+// kWidestPanel readable floats must follow the values.
+struct HeadLayout {
+  bool halves;  // float16, not float32
+  int key_size, value_size;
+  size_t key_offset, value_offset;
+};
+
+struct Query {
+  const float* input;  // [key_size]
+  float* output;       // [value_size]
+  int begin, end;      // the positions that it sees
+};
+
+// Queries of one sequence against one key/value head.
+struct Attention {
+  HeadLayout head;
+  char* const* pages;
+  float scale;
+  int count;
+  Query queries[kMostQueries];
+  float* scratch;  // kMostQueries * (key_size, value_size and positions seen, each + 64) floats
+};
+
+struct Norm {
+  int size;
+  bool centred;  // LayerNorm, not RMSNorm
+  float epsilon;
+  const float *gain, *bias;  // [size], or null
+};
+
+// Turns the first `pairs` pairs of a head: (2i, 2i + 1) if adjacent, else (i, i + pairs).
+struct Rope {
+  int size, pairs;
+  bool adjacent;
+  const float *cos, *sin;  // [pairs]
+};
+
+struct Kernels {
+  const char* name;
+  int panel_width;
+
+  size_t (*panel_bytes)(Format, int columns);
+  // Fill a zeroed panel from `count` rows. For int8, `rows` holds codes in whole rotation blocks.
+  void (*pack_panel)(Format, const void* rows, const float* scales, int count, int columns,
+                     char* panel);
+  // `output` has room for whole rotation blocks.
+  void (*unpack_row)(Format, const char* panel, int row, int columns, float* output);
+
+  // Both rotate a row, then round it to integers with one scale. `scratch` has room for whole
+  // rotation blocks. Weights come from a float format, and the scale is returned.
+  float (*round_weights)(Format, const void* row, int columns, float* scratch, int8_t* codes);
+  void (*round_activations)(const float* row, int columns, float* scratch, float* rounded);
+  int (*rounded_floats)(int columns);    // the size of what `round_activations` writes
+  int (*activation_limit)(int columns);  // its largest code
+
+  void (*multiply)(const Product&);
+  void (*remember)(const HeadLayout&, const float* key, const float* value, char* page, int slot);
+  void (*attend)(const Attention&);
+
+  void (*elementwise)(Function, const float* a, const float* b, float* output, int count);
+  void (*normalise)(const Norm&, const float* input, float* output, int groups);
+  void (*rope)(const Rope&, const float* input, float* output, int heads);
+
+  float (*largest)(const float* values, int count);  // passes over NaN
+  // Not finite if any value is NaN or +infinity, or if all are -infinity.
+  double (*log_sum_exp)(const float* values, int count);
+  // The first index from `start` on whose value exceeds `threshold`, or `count`.
+  int (*find_above)(const float* values, int start, int count, float threshold);
+};
+
+}  // namespace dunnock

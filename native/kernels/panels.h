@@ -1,0 +1,82 @@
+// Rows of a matrix into and out of panels.
+#pragma once
+
+#include "kernels/rounding.h"
+
+namespace dunnock::DUNNOCK_ISA {
+
+inline size_t panel_bytes(Format format, int columns) {
+  if (format == Format::int8) {
+    return Int8Codec::scales_offset(columns) + kPanelWidth * sizeof(float);
+  }
+  return with_float_codec(
+      format, [&]<class Codec>(Codec) { return static_cast<size_t>(columns) * Codec::kStepBytes; });
+}
+
+inline void pack_int8_panel(const int8_t* codes, const float* scales, int count, int columns,
+                            char* panel) {
+  constexpr uint32_t kOffsetBits = kWeightOffset * 0x01010101u;  // adding 128 flips the top bit
+  const size_t width = in_whole_blocks(columns);
+  // A block at a time, so that the part of the panel being filled stays in the first-level cache.
+  for (size_t start = 0; start < width; start += kRotationBlock) {
+    for (int row = 0; row < count; ++row) {
+      const int8_t* source = codes + row * width + start;
+      char* target = panel + start * kPanelWidth + row * kDotInputs;
+      DUNNOCK_UNROLL
+      for (int column = 0; column < kRotationBlock; column += kDotInputs) {
+        uint32_t step = 0;
+        __builtin_memcpy(&step, source + column, kDotInputs);
+        step ^= kOffsetBits;
+        __builtin_memcpy(target + column * kPanelWidth, &step, kDotInputs);
+      }
+    }
+  }
+  __builtin_memcpy(panel + Int8Codec::scales_offset(columns), scales, count * sizeof(float));
+}
+
+inline void pack_panel(Format format, const void* rows, const float* scales, int count, int columns,
+                       char* panel) {
+  if (format == Format::int8) {
+    return pack_int8_panel(static_cast<const int8_t*>(rows), scales, count, columns, panel);
+  }
+  with_float_codec(format, [&]<class Codec>(Codec) {
+    using Element = typename Codec::Element;
+    const size_t width = columns;
+    for (size_t start = 0; start < width; start += kRotationBlock) {
+      const size_t stop = smaller(width, start + kRotationBlock);
+      for (int row = 0; row < count; ++row) {
+        const Element* source = static_cast<const Element*>(rows) + row * width;
+        Element* target = reinterpret_cast<Element*>(panel) + Codec::place(row);
+        DUNNOCK_UNROLL
+        for (size_t column = start; column < stop; ++column) {
+          target[column * kPanelWidth] = source[column];
+        }
+      }
+    }
+  });
+}
+
+inline void unpack_row(Format format, const char* panel, int row, int columns, float* output) {
+  if (format == Format::int8) {
+    const float scale =
+        read<float>(panel + Int8Codec::scales_offset(columns) + row * sizeof(float));
+    for (int column = 0; column < in_whole_blocks(columns); ++column) {
+      const size_t step = column / kDotInputs;
+      const char byte = panel[(step * kPanelWidth + row) * kDotInputs + column % kDotInputs];
+      output[column] = scale * static_cast<int8_t>(byte ^ kWeightOffset);
+    }
+    return rotate_back(output, columns);
+  }
+  with_float_codec(format, [&]<class Codec>(Codec) {
+    using Element = typename Codec::Element;
+    const Element* source = reinterpret_cast<const Element*>(panel) + Codec::place(row);
+    for (int start = 0; start < columns; start += kRotationBlock) {
+      const int count = smaller(kRotationBlock, columns - start);
+      Element block[kRotationBlock];
+      for (int i = 0; i < count; ++i) block[i] = source[size_t(start + i) * kPanelWidth];
+      widen_row<Codec>(block, count, output + start);
+    }
+  });
+}
+
+}  // namespace dunnock::DUNNOCK_ISA

@@ -1,0 +1,121 @@
+// The one inner loop, shared by linear layers and both products of attention.
+//
+// Each lane of each sum takes its terms in order, one step after another. A result therefore does
+// not depend on the shape of the tile that computed it, which is what makes logits bit-identical
+// across thread counts and batches.
+#pragma once
+
+#include "kernels/codecs.h"
+
+namespace dunnock::DUNNOCK_ISA {
+
+// Walks kStreams places in memory that later tiles will read. Prefetching never faults, so it may
+// run past the end of anything; the address is an integer to keep that well defined.
+struct Lookahead {
+  static constexpr int kBytes = 64 * kStreams;  // a tile calls `fetch` each time it reads this much
+  uintptr_t address;
+  size_t spacing, advance;
+
+  DUNNOCK_INLINE void fetch() {
+    DUNNOCK_UNROLL
+    for (int stream = 0; stream < kStreams; ++stream) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address + stream * spacing));
+    }
+    address += advance;
+  }
+};
+
+// Sums for kRows rows of input by kPanels panels of weights, held in registers.
+template <class Codec, int kPanels, int kRows>
+struct Tile {
+  using Vector = typename Codec::Vector;
+  using Input = typename Codec::Input;
+  static constexpr int kVectors = 2 * kPanels;
+
+  Vector sums[kRows][kVectors];
+
+  template <class Visit>
+  DUNNOCK_INLINE void for_each(Visit visit) {
+    DUNNOCK_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      DUNNOCK_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) visit(row, vector, sums[row][vector]);
+    }
+  }
+
+  // Strides of the weights are in bytes, that of the input in its own elements.
+  DUNNOCK_INLINE void accumulate(const char* weights, size_t panel_stride, size_t step_stride,
+                                 const Input* input, size_t input_stride, int steps,
+                                 Lookahead& shared_lookahead) {
+    constexpr int kTileBytes = kPanels * Codec::kStepBytes;
+    constexpr int kUnroll = kTileBytes < Lookahead::kBytes ? Lookahead::kBytes / kTileBytes : 1;
+    constexpr int kFetches = divide_up(kTileBytes, Lookahead::kBytes);
+    Lookahead lookahead = shared_lookahead;
+    for (; steps >= kUnroll; steps -= kUnroll) {
+      DUNNOCK_UNROLL
+      for (int i = 0; i < kFetches; ++i) lookahead.fetch();
+      DUNNOCK_UNROLL
+      for (int i = 0; i < kUnroll; ++i) {
+        step(weights + i * step_stride, panel_stride, input + i * Codec::kStepInputs, input_stride);
+      }
+      weights += kUnroll * step_stride;
+      input += kUnroll * Codec::kStepInputs;
+    }
+    _Pragma("GCC unroll 1") for (; steps > 0;
+                                 --steps, weights += step_stride, input += Codec::kStepInputs) {
+      step(weights, panel_stride, input, input_stride);
+    }
+    shared_lookahead = lookahead;
+  }
+
+ private:
+  // Whichever operand is smaller waits in registers while the other passes through one.
+  DUNNOCK_INLINE void step(const char* weights, size_t panel_stride, const Input* input,
+                           size_t input_stride) {
+    if constexpr (kRows < kVectors) {
+      Vector inputs[kRows];
+      DUNNOCK_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        inputs[row] = Codec::splat_input(input + row * input_stride);
+      }
+      DUNNOCK_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Vector loaded = Codec::load_half(weights + v / 2 * panel_stride, v % 2);
+        DUNNOCK_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          sums[row][v] = Codec::add_product(loaded, inputs[row], sums[row][v]);
+        }
+      }
+    } else {
+      Vector loaded[kVectors];
+      DUNNOCK_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        loaded[v] = Codec::load_half(weights + v / 2 * panel_stride, v % 2);
+      }
+      DUNNOCK_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Vector broadcast = Codec::splat_input(input + row * input_stride);
+        DUNNOCK_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[row][v] = Codec::add_product(loaded[v], broadcast, sums[row][v]);
+        }
+      }
+    }
+  }
+};
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+// Calls `visit` with `count`, which lies in 1..kMost, as a compile-time constant.
+template <int kMost, class Visit>
+DUNNOCK_INLINE void with_constant(int count, Visit visit) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, visit);
+  }
+  visit(Constant<kMost>{});
+}
+
+}  // namespace dunnock::DUNNOCK_ISA

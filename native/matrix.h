@@ -1,0 +1,58 @@
+// A weight matrix, packed in panels for one instruction set.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "memory.h"
+
+namespace dunnock {
+
+// Past this, even 8-bit activations could overflow a row's 32-bit sum.
+constexpr int kMostColumns = 1 << 17;
+
+size_t element_bytes(Format format);
+
+class Matrix {
+ public:
+  // Columns that stay in float beside an int8 matrix, which holds zeros in their place.
+  struct Kept {
+    std::shared_ptr<const Matrix> values;  // [rows, columns.size()]
+    std::vector<int> columns;
+  };
+
+  // Zeros, until `pack` fills it.
+  Matrix(const Kernels& kernels, Arena& arena, Format format, int rows, int columns, Kept kept);
+
+  // Fills `count` rows from `first_row`, a multiple of kWidestPanel. `scales` is for int8 only.
+  // Different rows may be packed from different threads.
+  void pack(int first_row, int count, const void* source, size_t row_bytes, const float* scales);
+
+  // Floats of scratch space that `read_row` needs.
+  size_t read_scratch() const;
+  // One row as floats, with any rotation undone.
+  void read_row(int row, float* scratch, float* output) const;
+
+  // A Product whose matrix fields are filled in.
+  Product product() const;
+
+  const Kernels& kernels() const { return kernels_; }
+  Format format() const { return format_; }
+  int rows() const { return rows_; }
+  int columns() const { return columns_; }
+  int panels() const { return panels_; }
+  const Kept& kept() const { return kept_; }
+  size_t bytes() const { return panels_ * panel_bytes_; }
+
+ private:
+  const Kernels& kernels_;
+  Format format_;
+  int rows_, columns_, panels_;
+  size_t panel_bytes_;
+  Kept kept_;
+  Block data_;
+};
+
+}  // namespace dunnock

@@ -1,0 +1,149 @@
+#include "runner/attention_op.h"
+
+#include <algorithm>
+
+#include "require.h"
+
+namespace dunnock {
+
+namespace {
+
+std::vector<HeadLayout> heads_of(const Layout& layout, int channel) {
+  std::vector<HeadLayout> heads;
+  for (int head = 0; head < layout.channel(channel).heads; ++head) {
+    heads.push_back(layout.head(channel, head));
+  }
+  return heads;
+}
+
+class Remember : public RowOp {
+ public:
+  Remember(std::vector<HeadLayout> heads, Slot keys, Slot values)
+      : heads_(std::move(heads)), keys_(keys), values_(values) {}
+
+  Needs needs() const override { return {{keys_, values_}, {}}; }
+  // Every element of a key goes to a cache line of its own.
+  double work() const override { return 32.0 * keys_.width; }
+
+  void run(Step& step, int row, float*) const override {
+    const int position = step.rows[row].position;
+    char* page = step.rows[row].pages[position / kPagePositions];
+    const float *key = step.at(keys_, row), *value = step.at(values_, row);
+    for (const HeadLayout& head : heads_) {
+      step.kernels.remember(head, key, value, page, position % kPagePositions);
+      key += head.key_size;
+      value += head.value_size;
+    }
+  }
+
+ private:
+  std::vector<HeadLayout> heads_;
+  Slot keys_, values_;
+};
+
+class Attend : public BatchOp {
+ public:
+  Attend(std::vector<HeadLayout> heads, int group, Slot queries, float scale, int window,
+         Slot output)
+      : heads_(std::move(heads)),
+        group_(group),
+        queries_(queries),
+        scale_(scale),
+        window_(window),
+        output_(output) {}
+
+  Needs needs() const override {
+    const size_t sizes = size_t(heads_[0].key_size) + heads_[0].value_size + 3 * 64;
+    return {{queries_}, {output_}, kMostQueries * sizes, kMostQueries};
+  }
+
+  void run(Step& step, int rows) const override {
+    double keys = 0;
+    for (int row = 0; row < rows; ++row)
+      keys += step.rows[row].visible - first_seen(step.rows[row]);
+    // Float products cost twice what `threads_for` counts in.
+    const int threads = step.threads_for(2 * keys * (queries_.width + output_.width));
+    const std::vector<Task> tasks = divide(step.rows, rows, threads);
+    step.pool.run(threads, static_cast<int>(tasks.size()), [&](int task, int thread) {
+      attend(step, tasks[task], step.scratch[thread].data());
+    });
+  }
+
+ private:
+  // Queries of one sequence that read one key/value head, numbered row * group + member.
+  struct Task {
+    int head;
+    int64_t first, end;
+  };
+
+  int first_seen(const Row& row) const {
+    return window_ > 0 ? std::max(0, row.position + 1 - window_) : 0;
+  }
+
+  // Queries that share a task share each load of the cache, so tasks are as large as they can be
+  // while every thread still gets one.
+  std::vector<Task> divide(const Rows& rows, int count, int threads) const {
+    const int heads = static_cast<int>(heads_.size());
+    const int64_t fair_share = divide_up<int64_t>(int64_t{count} * group_ * heads, threads);
+    const int64_t size = std::min<int64_t>(kMostQueries, fair_share);
+    std::vector<Task> tasks;
+    for (int first = 0, end; first < count; first = end) {
+      for (end = first + 1; end < count && rows[end].pages == rows[first].pages;) ++end;
+      const int64_t last_query = int64_t{end} * group_;
+      for (int head = 0; head < heads; ++head) {
+        for (int64_t query = int64_t{first} * group_; query < last_query; query += size) {
+          tasks.push_back({head, query, std::min(query + size, last_query)});
+        }
+      }
+    }
+    return tasks;
+  }
+
+  void attend(Step& step, const Task& task, float* scratch) const {
+    Attention work;
+    work.head = heads_[task.head];
+    work.scale = scale_;
+    work.scratch = scratch;
+    work.count = 0;
+    int row = static_cast<int>(task.first / group_), member = static_cast<int>(task.first % group_);
+    work.pages = step.rows[row].pages;
+    while (work.count < task.end - task.first) {
+      const int head = task.head * group_ + member;
+      work.queries[work.count++] = {step.at(queries_, row) + head * work.head.key_size,
+                                    step.at(output_, row) + head * work.head.value_size,
+                                    first_seen(step.rows[row]), step.rows[row].visible};
+      if (++member == group_) member = 0, ++row;
+    }
+    step.kernels.attend(work);
+  }
+
+  std::vector<HeadLayout> heads_;
+  int group_;  // query heads per key/value head
+  Slot queries_;
+  float scale_;
+  int window_;
+  Slot output_;
+};
+
+}  // namespace
+
+std::unique_ptr<RowOp> make_remember(const Layout& layout, int channel, Slot keys, Slot values) {
+  const Channel& shape = layout.channel(channel);
+  require(
+      keys.width == shape.heads * shape.key_size && values.width == shape.heads * shape.value_size,
+      "keys and values do not fit their cache channel");
+  return std::make_unique<Remember>(heads_of(layout, channel), keys, values);
+}
+
+std::unique_ptr<BatchOp> make_attention(const Layout& layout, int channel, Slot queries,
+                                        float scale, int window, Slot output) {
+  const Channel& shape = layout.channel(channel);
+  const int group = queries.width / (shape.heads * shape.key_size);
+  require(group > 0 && queries.width == group * shape.heads * shape.key_size &&
+              output.width == 1LL * group * shape.heads * shape.value_size,
+          "queries and their output do not fit the cache channel");
+  require(window >= 0, "a window cannot be negative");
+  return std::make_unique<Attend>(heads_of(layout, channel), group, queries, scale, window, output);
+}
+
+}  // namespace dunnock

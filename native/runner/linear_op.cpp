@@ -1,0 +1,102 @@
+#include "runner/linear_op.h"
+
+#include <algorithm>
+
+#include "require.h"
+
+namespace dunnock {
+
+namespace {
+
+// Rows are taken in blocks whose inputs stay in the second-level cache while the weights pass.
+constexpr int kBlockBytes = 192 << 10;
+constexpr int kBlockUnit = 6;  // a whole number of tiles
+constexpr int kLeastBlockRows = 8 * kBlockUnit;
+
+class Linear : public BatchOp {
+ public:
+  Linear(std::shared_ptr<const Matrix> matrix, Slot input, std::optional<Slot> kept_input,
+         std::optional<Slot> bias, Slot output)
+      : matrix_(std::move(matrix)),
+        input_(input),
+        kept_input_(kept_input),
+        bias_(bias),
+        output_(output) {}
+
+  Needs needs() const override {
+    Needs needs = {{input_}, {output_}};
+    if (kept_input_) needs.reads.push_back(*kept_input_);
+    if (bias_) needs.reads.push_back(*bias_);
+    return needs;
+  }
+
+  // Each thread owns a run of panels, which it reads as kStreams streams. A task takes the next
+  // panel of each stream, for one block of rows.
+  void run(Step& step, int rows) const override {
+    const int panels = matrix_->panels();
+    // Loading a weight costs about as much as using it for two more rows.
+    const int threads = std::min(panels, step.threads_for(matrix_->bytes() * (rows + 2.0) / 3));
+    const int steps = divide_up(divide_up(panels, threads), kStreams);
+    const int block_rows = rows_per_block(rows);
+    const int tasks_per_thread = steps * divide_up(rows, block_rows);
+
+    step.pool.run(threads, threads * tasks_per_thread, [&](int task, int) {
+      const int owner = task / tasks_per_thread, own_task = task % tasks_per_thread;
+      const int first = static_cast<int>(1LL * panels * owner / threads) + own_task % steps;
+      const int end = static_cast<int>(1LL * panels * (owner + 1) / threads);
+      const int first_row = own_task / steps * block_rows;
+      if (first >= end) return;
+
+      const auto multiply = [&](const Matrix& matrix, Slot input, std::optional<Slot> addend) {
+        Product product = matrix.product();
+        product.first_panel = first;
+        product.panel_count = divide_up(end - first, steps);
+        product.spacing = steps;
+        product.rows = std::min(block_rows, rows - first_row);
+        product.input = step.at(input, first_row);
+        product.input_stride = step.stride(input);
+        product.output = step.at(output_, first_row);
+        product.output_stride = step.stride(output_);
+        if (addend) {
+          product.addend = step.at(*addend, first_row);
+          product.addend_stride = step.stride(*addend);
+        }
+        step.kernels.multiply(product);
+      };
+      if (kept_input_) multiply(*matrix_->kept().values, *kept_input_, bias_);
+      multiply(*matrix_, input_, kept_input_ ? output_ : bias_);
+    });
+  }
+
+ private:
+  int rows_per_block(int rows) const {
+    const int most = std::max<int>(kLeastBlockRows, kBlockBytes / sizeof(float) / input_.width);
+    return rows <= most ? rows : round_up(divide_up(rows, divide_up(rows, most)), kBlockUnit);
+  }
+
+  std::shared_ptr<const Matrix> matrix_;
+  Slot input_;
+  std::optional<Slot> kept_input_, bias_;
+  Slot output_;
+};
+
+}  // namespace
+
+std::unique_ptr<BatchOp> make_linear(const Kernels& kernels, std::shared_ptr<const Matrix> matrix,
+                                     Slot input, std::optional<Slot> kept_input,
+                                     std::optional<Slot> bias, Slot output) {
+  require(matrix && &matrix->kernels() == &kernels, "the matrix was packed for other kernels");
+  const int columns = matrix->columns(), padded_rows = round_up(matrix->rows(), kWidestPanel);
+  require(
+      input.width == (matrix->format() == Format::int8 ? kernels.rounded_floats(columns) : columns),
+      "a linear's input does not fit its matrix");
+  require(kept_input
+              ? kept_input->width > 0 && size_t(kept_input->width) == matrix->kept().columns.size()
+              : matrix->kept().columns.empty(),
+          "a linear's kept input does not fit its matrix");
+  require(output.width == padded_rows && (!bias || bias->width == padded_rows),
+          "a linear's output and bias must cover whole panels");
+  return std::make_unique<Linear>(std::move(matrix), input, kept_input, bias, output);
+}
+
+}  // namespace dunnock

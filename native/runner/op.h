@@ -1,0 +1,36 @@
+// The two kinds of instruction in a program.
+#pragma once
+
+#include "runner/step.h"
+
+namespace dunnock {
+
+// What the runner checks and provides before an op may run.
+struct Needs {
+  std::vector<Slot> reads, writes;
+  size_t scratch = 0;               // floats per thread
+  size_t scratch_per_position = 0;  // and more for each key that a row sees
+};
+
+// An op's constructor checks that its slots have the widths that its kernel assumes.
+class Op {
+ public:
+  virtual ~Op() = default;
+  virtual Needs needs() const = 0;
+};
+
+// Works on one row, alone. A run of these goes through each row in turn while it is in cache.
+class RowOp : public Op {
+ public:
+  virtual void run(Step& step, int row, float* scratch) const = 0;
+  // Roughly as many multiply-adds as take the same time.
+  virtual double work() const = 0;
+};
+
+// Works on the first `rows` rows together, and divides itself among the threads.
+class BatchOp : public Op {
+ public:
+  virtual void run(Step& step, int rows) const = 0;
+};
+
+}  // namespace dunnock

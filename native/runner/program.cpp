@@ -1,0 +1,115 @@
+#include "runner/program.h"
+
+#include <algorithm>
+
+#include "require.h"
+
+namespace dunnock {
+
+namespace {
+constexpr size_t kLineFloats = 16;
+constexpr int kTasksPerThread = 4;  // enough to even out, and few enough to keep rows together
+}  // namespace
+
+Program::Program(const Kernels& kernels, Layout layout)
+    : kernels_(kernels), layout_(std::move(layout)) {}
+
+Slot Program::add_constant(std::span<const float> values) {
+  const size_t offset = round_up(constants_.size(), kLineFloats);
+  require(is_size(values.size()) && is_size(offset + values.size()),
+          "a constant is empty, or the constants are too large");
+  constants_.resize(offset);
+  constants_.insert(constants_.end(), values.begin(), values.end());
+  return {kConstants, static_cast<int>(offset), static_cast<int>(values.size())};
+}
+
+Slot Program::add_output(int width) {
+  require(is_size(width), "an output needs a width");
+  output_widths_.push_back(width);
+  return {kFirstOutput + static_cast<int>(output_widths_.size()) - 1, 0, width};
+}
+
+void Program::check(Slot slot, bool written, bool wanted_only) const {
+  require(slot.offset >= 0 && is_size(slot.width) && is_size(1LL * slot.offset + slot.width),
+          "a slot is empty or out of range");
+  const int end = slot.offset + slot.width;
+  if (slot.space == kFrame) return;
+  if (slot.space == kConstants) {
+    require(!written, "constants cannot be written");
+    return require(size_t(end) <= constants_.size(), "a slot lies outside the constants");
+  }
+  require(slot.space >= kFirstOutput && size_t(slot.space - kFirstOutput) < output_widths_.size(),
+          "a slot names no space");
+  require(wanted_only, "outputs have only the wanted rows");
+  require(end <= round_up(output_widths_[slot.space - kFirstOutput], kWidestPanel),
+          "a slot lies outside its output");
+}
+
+void Program::admit(const Op& op, bool wanted_only) {
+  const Needs needs = op.needs();
+  for (Slot slot : needs.reads) check(slot, false, wanted_only);
+  for (Slot slot : needs.writes) check(slot, true, wanted_only);
+  for (const auto* slots : {&needs.reads, &needs.writes}) {
+    for (Slot slot : *slots) {
+      if (slot.space != kFrame) continue;
+      frame_floats_ = std::max<size_t>(frame_floats_, slot.offset + slot.width);
+    }
+  }
+  scratch_ = std::max(scratch_, needs.scratch);
+  scratch_per_position_ = std::max(scratch_per_position_, needs.scratch_per_position);
+}
+
+Program::Stage& Program::open_stage() {
+  if (stages_.empty() || stages_.back().batch_op.op) stages_.emplace_back();
+  return stages_.back();
+}
+
+void Program::add(std::unique_ptr<RowOp> op, bool wanted_only) {
+  admit(*op, wanted_only);
+  Stage& stage = open_stage();
+  (wanted_only ? stage.work_per_wanted_row : stage.work_per_row) += op->work();
+  stage.row_ops.push_back({std::move(op), wanted_only});
+}
+
+void Program::add(std::unique_ptr<BatchOp> op, bool wanted_only) {
+  admit(*op, wanted_only);
+  open_stage().batch_op = {std::move(op), wanted_only};
+}
+
+// An odd number of cache lines, so that the rows of a tile fall in different cache sets.
+size_t Program::frame_stride() const {
+  return (divide_up(frame_floats_, kLineFloats) | 1) * kLineFloats;
+}
+
+size_t Program::scratch_floats(int most_visible) const {
+  return scratch_ + scratch_per_position_ * most_visible;
+}
+
+void Program::run_row_ops(const Stage& stage, Step& step) {
+  const int wanted = step.rows.count(true), rows = step.rows.count(stage.work_per_row == 0);
+  const auto run_rows = [&](int first, int end, int thread) {
+    float* scratch = step.scratch[thread].data();
+    for (int row = first; row < end; ++row) {
+      for (const auto& [op, wanted_only] : stage.row_ops) {
+        if (row < wanted || !wanted_only) op->run(step, row, scratch);
+      }
+    }
+  };
+  if (rows <= 1) return run_rows(0, rows, 0);
+  const int threads =
+      step.threads_for(rows * stage.work_per_row + wanted * stage.work_per_wanted_row);
+  const int tasks = std::min(rows, threads * kTasksPerThread);
+  step.pool.run(threads, tasks, [&](int task, int thread) {
+    run_rows(int(1LL * rows * task / tasks), int(1LL * rows * (task + 1) / tasks), thread);
+  });
+}
+
+void Program::run(Step& step) const {
+  for (const Stage& stage : stages_) {
+    run_row_ops(stage, step);
+    const auto& [op, wanted_only] = stage.batch_op;
+    if (const int rows = step.rows.count(wanted_only); op && rows > 0) op->run(step, rows);
+  }
+}
+
+}  // namespace dunnock

@@ -1,0 +1,60 @@
+// A list of ops over slots. Python lowers a plan to one; this class knows no architecture.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "cache.h"
+#include "runner/op.h"
+
+namespace dunnock {
+
+class Program {
+ public:
+  Program(const Kernels& kernels, Layout layout);
+  Program(const Program&) = delete;
+
+  Slot add_constant(std::span<const float> values);
+  Slot add_output(int width);
+  // Frame slots are the caller's to choose: the frame grows to hold whatever an op touches.
+  // An op that is `wanted_only` skips the rows whose outputs nobody asked for.
+  void add(std::unique_ptr<RowOp> op, bool wanted_only);
+  void add(std::unique_ptr<BatchOp> op, bool wanted_only);
+
+  const Kernels& kernels() const { return kernels_; }
+  const Layout& layout() const { return layout_; }
+  const std::vector<int>& output_widths() const { return output_widths_; }
+  float* constants() { return constants_.data(); }
+  size_t frame_stride() const;
+  size_t scratch_floats(int most_visible) const;
+
+  void run(Step& step) const;
+
+ private:
+  template <class Kind>
+  struct Scoped {
+    std::unique_ptr<Kind> op;
+    bool wanted_only;
+  };
+  // Row ops, and then the batch op that waits for all their rows. The last stage may have none.
+  struct Stage {
+    std::vector<Scoped<RowOp>> row_ops;
+    double work_per_row = 0, work_per_wanted_row = 0;
+    Scoped<BatchOp> batch_op;
+  };
+
+  void admit(const Op& op, bool wanted_only);
+  void check(Slot slot, bool written, bool wanted_only) const;
+  Stage& open_stage();
+  static void run_row_ops(const Stage& stage, Step& step);
+
+  const Kernels& kernels_;
+  Layout layout_;
+  std::vector<Stage> stages_;
+  std::vector<float> constants_;
+  std::vector<int> output_widths_;
+  size_t frame_floats_ = 0, scratch_ = 0, scratch_per_position_ = 0;
+};
+
+}  // namespace dunnock

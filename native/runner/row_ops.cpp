@@ -1,0 +1,153 @@
+#include "runner/row_ops.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "require.h"
+
+namespace dunnock {
+
+namespace {
+
+// An elementwise pass costs about this many multiply-adds of a matrix product per element.
+constexpr double kWorkPerElement = 6;
+
+// A row op made of a function of (step, row, scratch).
+template <class Run>
+std::unique_ptr<RowOp> row_op(Needs needs, double elements, Run run) {
+  class FunctionOp : public RowOp {
+   public:
+    FunctionOp(Needs needs, double work, Run run)
+        : needs_(std::move(needs)), work_(work), run_(std::move(run)) {}
+    Needs needs() const override { return needs_; }
+    double work() const override { return work_; }
+    void run(Step& step, int row, float* scratch) const override { run_(step, row, scratch); }
+
+   private:
+    Needs needs_;
+    double work_;
+    Run run_;
+  };
+  return std::make_unique<FunctionOp>(std::move(needs), elements * kWorkPerElement, std::move(run));
+}
+
+}  // namespace
+
+std::unique_ptr<RowOp> make_input(Source source, Slot output) {
+  require(output.width == 1, "an input is one integer");
+  return row_op({{}, {output}}, 1, [=](Step& step, int row, float*) {
+    const int32_t value = source == Source::token ? step.rows[row].token : step.rows[row].position;
+    std::memcpy(step.at(output, row), &value, sizeof value);
+  });
+}
+
+std::unique_ptr<RowOp> make_lookup(std::shared_ptr<const Matrix> table, Slot index, Slot output) {
+  require(table && index.width == 1 && output.width == table->columns(),
+          "a lookup turns one integer into a row of its table");
+  const Needs needs = {{index}, {output}, table->read_scratch()};
+  // A row is scattered through its panel, so every element is a load of its own.
+  return row_op(needs, 4.0 * output.width, [=](Step& step, int row, float* scratch) {
+    int32_t wanted;
+    std::memcpy(&wanted, step.at(index, row), sizeof wanted);
+    if (wanted < 0 || wanted >= table->rows()) {
+      step.index_out_of_range = true;
+      wanted = 0;
+    }
+    table->read_row(wanted, scratch, step.at(output, row));
+  });
+}
+
+std::unique_ptr<RowOp> make_gather(Slot input, std::vector<int> indices, Slot output) {
+  require(indices.size() == size_t(output.width), "a gather needs one index per output");
+  for (int index : indices) require(index >= 0 && index < input.width, "an index is out of range");
+  return row_op({{input}, {output}}, 2.0 * output.width, [=](Step& step, int row, float*) {
+    const float* source = step.at(input, row);
+    float* target = step.at(output, row);
+    for (int index : indices) *target++ = source[index];
+  });
+}
+
+std::unique_ptr<RowOp> make_map(std::vector<Slot> inputs, std::vector<Instruction> program,
+                                Slot output) {
+  constexpr int kChunk = 512;  // floats per register of the program, so that all stay in cache
+  constexpr int kMostValues = 128;
+  const int input_count = static_cast<int>(inputs.size());
+  require(!program.empty() && inputs.size() + program.size() <= kMostValues,
+          "a map needs between 1 and 128 inputs and instructions");
+  for (Slot input : inputs) {
+    require(input.width == output.width || input.width == 1, "a map's inputs differ in width");
+  }
+  int values = input_count;
+  for (const Instruction& instruction : program) {
+    require(instruction.a >= 0 && instruction.a < values && instruction.b >= 0 &&
+                instruction.b < values,
+            "an instruction reads a value that does not exist yet");
+    ++values;
+  }
+  const Needs needs = {inputs, {output}, size_t(values) * kChunk};
+  const double elements = double(output.width) * program.size();
+  return row_op(needs, elements, [=](Step& step, int row, float* scratch) {
+    const float* registers[kMostValues];
+    for (int start = 0; start < output.width; start += kChunk) {
+      const int count = std::min(kChunk, output.width - start);
+      int next = 0;
+      for (Slot input : inputs) {
+        const float* source = step.at(input, row);
+        if (input.width == output.width) {
+          registers[next] = source + start;
+        } else if (start == 0) {
+          registers[next] = std::fill_n(scratch + next * kChunk, count, *source) - count;
+        }
+        ++next;
+      }
+      for (const auto& [function, a, b] : program) {
+        float* result = next + 1 == values ? step.at(output, row) + start : scratch + next * kChunk;
+        step.kernels.elementwise(function, registers[a], registers[b], result, count);
+        registers[next++] = result;
+      }
+    }
+  });
+}
+
+std::unique_ptr<RowOp> make_norm(Slot input, int size, bool centred, float epsilon,
+                                 std::optional<Slot> gain, std::optional<Slot> bias, Slot output) {
+  require(size > 0 && input.width % size == 0 && output.width == input.width,
+          "a norm's size must divide its input, and its output is as wide");
+  Needs needs = {{input}, {output}};
+  for (const auto& parameter : {gain, bias}) {
+    if (!parameter) continue;
+    require(parameter->width == size, "a norm's gain and bias must have its size");
+    needs.reads.push_back(*parameter);
+  }
+  const int groups = input.width / size;
+  return row_op(needs, 2.0 * input.width, [=](Step& step, int row, float*) {
+    const Norm norm = {size, centred, epsilon, gain ? step.at(*gain, row) : nullptr,
+                       bias ? step.at(*bias, row) : nullptr};
+    step.kernels.normalise(norm, step.at(input, row), step.at(output, row), groups);
+  });
+}
+
+std::unique_ptr<RowOp> make_rope(Slot input, int head_size, bool adjacent, Slot cos, Slot sin,
+                                 Slot output) {
+  require(head_size > 0 && input.width % head_size == 0 && output.width == input.width,
+          "RoPE's head size must divide its input, and its output is as wide");
+  require(cos.width == sin.width && cos.width <= head_size / 2,
+          "RoPE needs a cosine and a sine for at most every pair of a head");
+  const int heads = input.width / head_size;
+  return row_op({{input, cos, sin}, {output}}, input.width, [=](Step& step, int row, float*) {
+    const Rope rope = {head_size, cos.width, adjacent, step.at(cos, row), step.at(sin, row)};
+    step.kernels.rope(rope, step.at(input, row), step.at(output, row), heads);
+  });
+}
+
+std::unique_ptr<RowOp> make_round(const Kernels& kernels, Slot input, Slot output) {
+  require(input.width > 0 && input.width <= kMostColumns &&
+              output.width == kernels.rounded_floats(input.width),
+          "rounded activations have the wrong width");
+  const Needs needs = {{input}, {output}, size_t(round_up(input.width, kRotationBlock))};
+  return row_op(needs, 3.0 * input.width, [=](Step& step, int row, float* scratch) {
+    step.kernels.round_activations(step.at(input, row), input.width, scratch, step.at(output, row));
+  });
+}
+
+}  // namespace dunnock

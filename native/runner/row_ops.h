@@ -1,0 +1,43 @@
+// Ops that work within a row.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "matrix.h"
+#include "runner/op.h"
+
+namespace dunnock {
+
+enum class Source { token, position };
+
+// `a` and `b` number the inputs first, and then the results of earlier instructions.
+struct Instruction {
+  Function function;
+  int a, b;
+};
+
+// Writes the row's token or position, as an int32.
+std::unique_ptr<RowOp> make_input(Source source, Slot output);
+
+// The row of `table` that an int32 names.
+std::unique_ptr<RowOp> make_lookup(std::shared_ptr<const Matrix> table, Slot index, Slot output);
+
+// output[i] = input[indices[i]]
+std::unique_ptr<RowOp> make_gather(Slot input, std::vector<int> indices, Slot output);
+
+// An elementwise program, whose last result is the output. Inputs have its width, or width 1.
+std::unique_ptr<RowOp> make_map(std::vector<Slot> inputs, std::vector<Instruction> program,
+                                Slot output);
+
+// Normalises each run of `size` floats.
+std::unique_ptr<RowOp> make_norm(Slot input, int size, bool centred, float epsilon,
+                                 std::optional<Slot> gain, std::optional<Slot> bias, Slot output);
+
+std::unique_ptr<RowOp> make_rope(Slot input, int head_size, bool adjacent, Slot cos, Slot sin,
+                                 Slot output);
+
+// Rotates and rounds the input of an int8 product.
+std::unique_ptr<RowOp> make_round(const Kernels& kernels, Slot input, Slot output);
+
+}  // namespace dunnock

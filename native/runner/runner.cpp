@@ -1,0 +1,72 @@
+#include "runner/runner.h"
+
+#include <unistd.h>
+
+#include <new>
+
+#include "require.h"
+
+namespace dunnock {
+
+namespace {
+
+constexpr int kMostThreads = 1024;
+
+Output new_output(size_t rows, int width) {
+  // Whole panels, so that a linear can write straight into it.
+  const size_t stride = round_up(width, kWidestPanel);
+  void* data = std::aligned_alloc(64, std::max<size_t>(rows, 1) * stride * sizeof(float));
+  if (!data) throw std::bad_alloc();
+  return {std::unique_ptr<float, Output::Free>(static_cast<float*>(data)), rows, size_t(width),
+          stride};
+}
+
+}  // namespace
+
+Runner::Runner(const Kernels& kernels, int threads, bool spin) : kernels_(kernels), spin_(spin) {
+  require(threads >= 1 && threads <= kMostThreads, "a runner has from 1 to 1024 threads");
+  scratch_.resize(threads);
+}
+
+Runner::~Runner() { disown_inherited_pool(); }
+
+// A forked child has the parent's pool but none of its threads, so it can neither use nor stop it.
+void Runner::disown_inherited_pool() {
+  if (pool_ && pool_process_ != getpid()) (void)pool_.release();
+}
+
+Pool& Runner::pool() {
+  disown_inherited_pool();
+  if (!pool_) {
+    pool_ = std::make_unique<Pool>(static_cast<int>(scratch_.size()), spin_);
+    pool_process_ = getpid();
+  }
+  return *pool_;
+}
+
+std::vector<Output> Runner::run(Program& program, Cache& cache, const std::vector<Span>& spans) {
+  require(&program.kernels() == &kernels_, "the program was built for other kernels");
+  require(program.layout() == cache.layout(), "the program was built for another cache layout");
+  const std::lock_guard lock(mutex_);
+  const Rows rows(spans, cache);
+  for (Workspace& scratch : scratch_) scratch.reserve(program.scratch_floats(rows.most_visible()));
+
+  const size_t frame = program.frame_stride();
+  Step step = {kernels_, pool(), rows, {}, scratch_};
+  step.spaces = {{frames_.reserve(rows.count(false) * frame), frame}, {program.constants(), 0}};
+  std::vector<Output> outputs;
+  for (int width : program.output_widths()) {
+    const Output& output = outputs.emplace_back(new_output(rows.count(true), width));
+    step.spaces.push_back({output.data.get(), output.stride});
+  }
+  program.run(step);
+  require(!step.index_out_of_range, "a token or position lies outside its table");
+  return outputs;
+}
+
+void Runner::copy_page(Cache& cache, int source, int target) {
+  const std::lock_guard lock(mutex_);
+  cache.copy_page(source, target);
+}
+
+}  // namespace dunnock

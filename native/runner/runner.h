@@ -1,0 +1,49 @@
+// Runs programs. It owns what they share: the threads, the working space and the weights' arena.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdlib>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "runner/program.h"
+
+namespace dunnock {
+
+struct Output {
+  struct Free {
+    void operator()(void* data) const { std::free(data); }
+  };
+  std::unique_ptr<float, Free> data;
+  size_t rows, width, stride;
+};
+
+class Runner {
+ public:
+  Runner(const Kernels& kernels, int threads, bool spin);
+  ~Runner();
+
+  const Kernels& kernels() const { return kernels_; }
+  Arena& arena() { return arena_; }
+
+  // Each output has the wanted rows of each span in turn.
+  std::vector<Output> run(Program& program, Cache& cache, const std::vector<Span>& spans);
+  void copy_page(Cache& cache, int source, int target);
+
+ private:
+  Pool& pool();
+  void disown_inherited_pool();
+
+  const Kernels& kernels_;
+  const bool spin_;
+  Arena arena_;
+  std::mutex mutex_;
+  Workspace frames_;
+  std::vector<Workspace> scratch_;  // one per thread
+  std::unique_ptr<Pool> pool_;
+  pid_t pool_process_ = 0;
+};
+
+}  // namespace dunnock

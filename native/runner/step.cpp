@@ -1,0 +1,60 @@
+#include "runner/step.h"
+
+#include <algorithm>
+
+#include "require.h"
+
+namespace dunnock {
+
+namespace {
+
+// Positions become floats for RoPE, and are exact only up to here.
+constexpr int kMostPositions = 1 << 24;
+
+// About two microseconds, several times what it costs to hand work to a spinning thread.
+constexpr double kWorkPerThread = 48 << 10;
+
+int end_of(const Span& span) { return span.start + static_cast<int>(span.tokens.size()); }
+
+void check(const Span& span) {
+  require(!span.tokens.empty() && span.tokens.size() <= kMostPositions && span.start >= 0 &&
+              span.start <= kMostPositions && end_of(span) <= kMostPositions,
+          "a span needs tokens, at positions from 0 to 2^24");
+  require(span.wanted >= 0 && size_t(span.wanted) <= span.tokens.size(),
+          "a span wants more rows than it has");
+  require(span.two_way >= 0 && span.two_way <= end_of(span),
+          "a two-way prompt runs past the end of its span");
+  require(span.pages.size() >= size_t(divide_up(end_of(span), kPagePositions)),
+          "a span has too few pages");
+}
+
+}  // namespace
+
+Rows::Rows(const std::vector<Span>& spans, Cache& cache) {
+  size_t total = 0;
+  for (const Span& span : spans) {
+    check(span);
+    total += span.tokens.size();
+    require(total <= kMostPositions, "a step has too many rows");
+    wanted_ += span.wanted;
+    most_visible_ = std::max(most_visible_, end_of(span));
+    for (int number : span.pages) pages_.push_back(cache.page(number));
+  }
+  rows_.resize(total);
+  Row *wanted = rows_.data(), *unwanted = wanted + wanted_;
+  char* const* pages = pages_.data();
+  for (const Span& span : spans) {
+    for (int position = span.start; position < end_of(span); ++position) {
+      Row*& next = position >= end_of(span) - span.wanted ? wanted : unwanted;
+      *next++ = {span.tokens[position - span.start], position, std::max(position + 1, span.two_way),
+                 pages};
+    }
+    pages += span.pages.size();
+  }
+}
+
+int Step::threads_for(double work) const {
+  return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, pool.threads()));
+}
+
+}  // namespace dunnock

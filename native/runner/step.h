@@ -1,0 +1,77 @@
+// One call of the runner: the rows that it covers, and where their values live.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+#include "cache.h"
+#include "kernels/kernels.h"
+#include "memory.h"
+#include "pool.h"
+
+namespace dunnock {
+
+// Consecutive tokens of one sequence, as the engine describes them.
+struct Span {
+  std::vector<int32_t> tokens;
+  int start;               // the position of the first
+  std::vector<int> pages;  // of the whole sequence
+  int wanted;              // how many of the last rows give outputs
+  int two_way;             // positions below this all see each other
+};
+
+struct Row {
+  int32_t token, position;
+  int visible;         // keys seen
+  char* const* pages;  // the same pointer for every row of a span
+};
+
+// The rows of a step, the wanted ones first. An op that feeds no cache then simply stops early.
+class Rows {
+ public:
+  Rows(const std::vector<Span>& spans, Cache& cache);
+
+  const Row& operator[](int index) const { return rows_[index]; }
+  int count(bool wanted_only) const { return wanted_only ? wanted_ : int(rows_.size()); }
+  int most_visible() const { return most_visible_; }
+
+ private:
+  std::vector<char*> pages_;
+  std::vector<Row> rows_;
+  int wanted_ = 0, most_visible_ = 0;
+};
+
+// A run of floats within each row of one space.
+struct Slot {
+  int space, offset, width;
+};
+
+// Spaces: every row has a frame of working values; all rows share the constants; each further
+// space is an output, and has only the wanted rows.
+constexpr int kFrame = 0, kConstants = 1, kFirstOutput = 2;
+
+struct Space {
+  float* data;
+  size_t stride;
+};
+
+struct Step {
+  const Kernels& kernels;
+  Pool& pool;
+  const Rows& rows;
+  std::vector<Space> spaces;
+  const std::vector<Workspace>& scratch;  // one per thread
+  // Tasks cannot throw, so a lookup out of range is reported here.
+  std::atomic<bool> index_out_of_range{false};
+
+  size_t stride(Slot slot) const { return spaces[slot.space].stride; }
+  float* at(Slot slot, int row) const {
+    return spaces[slot.space].data + row * stride(slot) + slot.offset;
+  }
+
+  // How many threads repay the cost of sharing out this many multiply-adds, or their like.
+  int threads_for(double work) const;
+};
+
+}  // namespace dunnock

@@ -1,0 +1,45 @@
+// AVX2 with FMA and F16C: sixteen 256-bit registers.
+#pragma once
+
+#include "simd/x86.h"
+
+namespace dunnock::DUNNOCK_ISA {
+constexpr int kLanes = 8;
+}
+
+#include "simd/types.h"
+
+namespace dunnock::DUNNOCK_ISA {
+
+constexpr int kTileRows = 6;   // most rows of activations in a tile
+constexpr int kTileSums = 12;  // most registers of sums in a tile
+
+DUNNOCK_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+  return (Floats)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)sum);
+}
+DUNNOCK_INLINE Floats widen_halves(Halves halves) {
+  return (Floats)_mm256_cvtph_ps((__m128i)halves);
+}
+DUNNOCK_INLINE Halves narrow_to_halves(Floats values) {
+  return (Halves)_mm256_cvtps_ph((__m256)values, _MM_FROUND_TO_NEAREST_INT);
+}
+
+// The integer dot product. Weights widen to 16 bits: that is as fast as multiplying bytes here,
+// cannot saturate as `maddubs` does, and leaves activations far more than 8 bits.
+using Activation = int16_t;
+constexpr int kDotInputs = 2;
+constexpr int kWeightOffset = 0;
+
+DUNNOCK_INLINE Ints load_codes(const char* codes) {
+  return (Ints)_mm256_cvtepi8_epi16(read<__m128i>(codes));
+}
+DUNNOCK_INLINE Ints splat_activations(const Activation* source) {
+  return splat(read<int32_t>(source));
+}
+DUNNOCK_INLINE Ints dot(Ints codes, Ints activations, Ints sum) {
+  sum += (Ints)_mm256_madd_epi16((__m256i)codes, (__m256i)activations);
+  DUNNOCK_PIN_TO_REGISTER(sum);
+  return sum;
+}
+
+}  // namespace dunnock::DUNNOCK_ISA

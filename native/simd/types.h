@@ -1,0 +1,39 @@
+// Vector types for one instruction set, whose header defines kLanes before it includes this one.
+//
+// These are the compiler's own vector types, not __m256 and its kin: operators work on them, and
+// GCC keeps arrays of them in registers, where it spills arrays of the intrinsic types.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define DUNNOCK_INLINE inline __attribute__((always_inline))
+#define DUNNOCK_UNROLL _Pragma("GCC unroll 32")
+
+namespace dunnock::DUNNOCK_ISA {
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+
+// Reads or writes any type at any alignment.
+template <class Value>
+DUNNOCK_INLINE Value read(const void* source) {
+  Value value;
+  __builtin_memcpy(&value, source, sizeof value);
+  return value;
+}
+
+template <class Value>
+DUNNOCK_INLINE void write(void* target, Value value) {
+  __builtin_memcpy(target, &value, sizeof value);
+}
+
+// Subtracting zero changes no value, not even -0, so this compiles to a bare broadcast.
+DUNNOCK_INLINE Floats splat(float value) { return value - Floats{}; }
+DUNNOCK_INLINE Ints splat(int32_t value) { return value - Ints{}; }
+
+}  // namespace dunnock::DUNNOCK_ISA

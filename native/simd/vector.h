@@ -1,0 +1,109 @@
+// What every instruction set shares, written over the few primitives that each one defines.
+#pragma once
+
+#include DUNNOCK_ISA_HEADER
+
+namespace dunnock::DUNNOCK_ISA {
+
+constexpr float kInfinity = __builtin_inff();
+
+// Works on numbers and on vectors. If either side is NaN the result is `b`.
+template <class Value>
+DUNNOCK_INLINE Value larger(Value a, Value b) {
+  return a > b ? a : b;
+}
+template <class Value>
+DUNNOCK_INLINE Value smaller(Value a, Value b) {
+  return a < b ? a : b;
+}
+
+constexpr int divide_up(int count, int unit) { return (count + unit - 1) / unit; }
+
+DUNNOCK_INLINE Floats load(const float* source) { return read<Floats>(source); }
+DUNNOCK_INLINE void store(float* target, Floats values) { write(target, values); }
+
+// A tail goes through the same vector code as the rest, so an element's value never depends on
+// where it lies. Lanes from `count` on hold `filler`.
+DUNNOCK_INLINE Floats load(const float* source, int count, float filler = 0) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(source);
+  float lanes[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane < count ? source[lane] : filler;
+  return load(lanes);
+}
+
+DUNNOCK_INLINE void store(float* target, Floats values, int count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(target, values);
+  float lanes[kLanes];
+  store(lanes, values);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < count) target[lane] = lanes[lane];
+  }
+}
+
+DUNNOCK_INLINE Ints lane_numbers() {
+  Ints numbers;
+  DUNNOCK_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// Lane i takes the value of lane i ^ kDistance.
+template <int kDistance, class Vector>
+DUNNOCK_INLINE Vector swap_lanes(Vector values) {
+#ifdef __clang__
+  Vector swapped;
+  DUNNOCK_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = values[lane ^ kDistance];
+  return swapped;
+#else
+  return __builtin_shuffle(values, lane_numbers() ^ kDistance);
+#endif
+}
+
+// Folds the lanes pairwise, always in the same order.
+template <int kDistance = kLanes / 2, class Vector, class Combine>
+DUNNOCK_INLINE auto fold_lanes(Vector values, Combine combine) {
+  if constexpr (kDistance == 0) {
+    return +values[0];
+  } else {
+    return fold_lanes<kDistance / 2>(combine(values, swap_lanes<kDistance>(values)), combine);
+  }
+}
+
+template <class Vector>
+DUNNOCK_INLINE auto sum_of_lanes(Vector values) {
+  return fold_lanes(values, [](Vector a, Vector b) { return a + b; });
+}
+template <class Vector>
+DUNNOCK_INLINE auto largest_lane(Vector values) {
+  return fold_lanes(values, [](Vector a, Vector b) { return larger(a, b); });
+}
+
+DUNNOCK_INLINE Floats magnitude(Floats values) { return (Floats)((Bits)values & 0x7fffffffu); }
+
+DUNNOCK_INLINE Floats with_sign_of(Floats positive, Floats signed_values) {
+  return (Floats)((Bits)positive | ((Bits)signed_values & 0x80000000u));
+}
+
+// Adding this pushes the fraction out of a float of magnitude under 2^22, rounding ties to even.
+constexpr float kRoundingBias = 0x1.8p23f;
+
+DUNNOCK_INLINE Ints round_to_ints(Floats values) {
+  return (Ints)((Bits)(values + kRoundingBias) - (Bits)splat(kRoundingBias));
+}
+
+// The largest of `count` values, passing over NaN.
+DUNNOCK_INLINE float largest_of(const float* values, int count) {
+  constexpr int kChains = 4;
+  Floats best[kChains];
+  for (Floats& chain : best) chain = splat(-kInfinity);
+  int i = 0;
+  for (; i + kChains * kLanes <= count; i += kChains * kLanes) {
+    DUNNOCK_UNROLL
+    for (int c = 0; c < kChains; ++c) best[c] = larger(load(values + i + c * kLanes), best[c]);
+  }
+  for (; i < count; i += kLanes) best[0] = larger(load(values + i, count - i, -kInfinity), best[0]);
+  return largest_lane(larger(larger(best[0], best[1]), larger(best[2], best[3])));
+}
+
+}  // namespace dunnock::DUNNOCK_ISA
