@@ -1,0 +1,5 @@
+import sys
+
+from dunnock.cli.main import main
+
+sys.exit(main())

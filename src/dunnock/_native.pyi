@@ -1,0 +1,168 @@
+"""The C++ core. Every shape and index is checked; a bad one raises ValueError."""
+
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+FRAME: int
+"""The space of a row's working values."""
+WIDEST_PANEL: int
+"""A linear writes its output in whole multiples of this."""
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, best first."""
+
+class Format(enum.Enum):
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
+    int8 = 3
+
+class Source(enum.Enum):
+    token = 0
+    position = 1
+
+class Function(enum.Enum):
+    """Has a member for each name in `dunnock.plan.FUNCTIONS`."""
+
+    copy = 4
+
+class Isa:
+    def __init__(self, name: str, /) -> None: ...
+    @property
+    def name(self) -> str: ...
+    def round_weights(
+        self,
+        format: Format,
+        rows: NDArray[np.uint8],
+        codes: NDArray[np.int8],
+        scales: NDArray[np.float32],
+    ) -> None:
+        """Rotate and round `rows`, given as bytes, into `codes` and `scales`."""
+    def rounded_width(self, columns: int, /) -> int:
+        """The floats of a frame that a rounded input takes."""
+    def activation_limit(self, columns: int, /) -> int:
+        """The integer that a row's largest activation is rounded to."""
+    def log_sum_exp(self, logits: NDArray[np.float32], /) -> float:
+        """Not finite if any logit is NaN or +inf, or if all are -inf."""
+    def top_k(
+        self, logits: NDArray[np.float32], k: int, /
+    ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """Indices and values, best first and the lower index first among equals; never -inf."""
+    def draw(
+        self,
+        ids: NDArray[np.int32] | None,
+        logits: NDArray[np.float32],
+        temperature: float,
+        seed: int,
+        sample: int,
+        step: int,
+    ) -> int:
+        """A Gumbel-max draw, or -1 if every logit is -inf."""
+
+class Matrix:
+    def __init__(
+        self,
+        runner: Runner,
+        format: Format,
+        rows: int,
+        columns: int,
+        kept: Matrix | None = None,
+        kept_columns: Sequence[int] = (),
+    ) -> None: ...
+    def pack(
+        self, first_row: int, rows: NDArray[np.uint8], scales: NDArray[np.float32] | None = None
+    ) -> None: ...
+    @property
+    def nbytes(self) -> int: ...
+
+class Slot:
+    def __init__(self, space: int, offset: int, width: int, /) -> None: ...
+    @property
+    def space(self) -> int: ...
+    @property
+    def offset(self) -> int: ...
+    @property
+    def width(self) -> int: ...
+
+class Layout:
+    def __init__(self, channels: Sequence[tuple[int, int, int]], halves: bool, /) -> None: ...
+
+class Cache:
+    def __init__(self, layout: Layout, pages: int, /) -> None: ...
+
+class Program:
+    """Each op's method appends it. `native/runner/` says what the arguments mean."""
+
+    def __init__(self, isa: Isa, layout: Layout, /) -> None: ...
+    def constant(self, values: NDArray[np.float32], /) -> Slot: ...
+    def output(self, width: int, /) -> Slot: ...
+    def input(self, source: Source, output: Slot, wanted_only: bool, /) -> None: ...
+    def lookup(self, table: Matrix, index: Slot, output: Slot, wanted_only: bool, /) -> None: ...
+    def gather(
+        self, input: Slot, indices: Sequence[int], output: Slot, wanted_only: bool, /
+    ) -> None: ...
+    def map(
+        self,
+        inputs: Sequence[Slot],
+        program: Sequence[tuple[Function, int, int]],
+        output: Slot,
+        wanted_only: bool,
+        /,
+    ) -> None: ...
+    def norm(
+        self,
+        input: Slot,
+        size: int,
+        centred: bool,
+        epsilon: float,
+        gain: Slot | None,
+        bias: Slot | None,
+        output: Slot,
+        wanted_only: bool,
+    ) -> None: ...
+    def rope(
+        self,
+        input: Slot,
+        head_size: int,
+        adjacent: bool,
+        cos: Slot,
+        sin: Slot,
+        output: Slot,
+        wanted_only: bool,
+        /,
+    ) -> None: ...
+    def round(self, input: Slot, output: Slot, wanted_only: bool, /) -> None: ...
+    def linear(
+        self,
+        matrix: Matrix,
+        input: Slot,
+        kept_input: Slot | None,
+        bias: Slot | None,
+        output: Slot,
+        wanted_only: bool,
+    ) -> None: ...
+    def remember(self, channel: int, keys: Slot, values: Slot, /) -> None: ...
+    def attention(
+        self,
+        channel: int,
+        queries: Slot,
+        scale: float,
+        window: int,
+        output: Slot,
+        wanted_only: bool,
+        /,
+    ) -> None: ...
+
+class Runner:
+    def __init__(self, isa: Isa, threads: int, spin: bool, /) -> None: ...
+    def run(
+        self,
+        program: Program,
+        cache: Cache,
+        spans: Sequence[tuple[Sequence[int], int, Sequence[int], int, int]],
+        /,
+    ) -> list[NDArray[np.float32]]: ...
+    def copy_page(self, cache: Cache, source: int, target: int, /) -> None: ...

@@ -1,0 +1,1 @@
+"""Back ends run plans. They know no architecture and no sequence."""

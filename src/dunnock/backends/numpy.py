@@ -1,0 +1,157 @@
+"""The oracle: every op in plain NumPy, written to be read."""
+
+import weakref
+from collections import defaultdict
+from typing import Any, assert_never
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dunnock.backends.protocol import Outputs, Span
+from dunnock.plan import PAGE_POSITIONS, Floats, Layout, Matrix, Plan, Value, ops
+from dunnock.plan.weights import Int8Rows, rotate, unrotate
+
+Array = NDArray[Any]
+# Page number to, for each channel, keys and values of [positions, heads, size].
+Cache = dict[int, list[tuple[Array, Array]]]
+Weights = Array | Int8Rows
+
+
+class NumpyBackend:
+    name = description = "numpy"
+
+    def __init__(self) -> None:
+        self._weights: weakref.WeakKeyDictionary[Matrix, Weights] = weakref.WeakKeyDictionary()
+
+    def compile(self, plan: Plan) -> Plan:
+        for value in plan.values:
+            op = value.op
+            if isinstance(op, ops.Linear | ops.Lookup) and op.matrix not in self._weights:
+                self._weights[op.matrix] = _read_whole(op.matrix)
+        return plan
+
+    def new_cache(self, layout: Layout, pages: int) -> Cache:
+        def block(heads: int, size: int) -> Array:
+            dtype = np.float16 if layout.halves else np.float32
+            return np.zeros((PAGE_POSITIONS, heads, size), dtype)
+
+        return defaultdict(lambda: [(block(n, k), block(n, v)) for n, k, v in layout.channels])
+
+    def copy_page(self, cache: Cache, source: int, target: int) -> None:
+        cache[target] = [(keys.copy(), values.copy()) for keys, values in cache[source]]
+
+    def run(self, program: Plan, cache: Cache, step: list[Span]) -> Outputs:
+        with np.errstate(all="ignore"):  # a NaN is reported where logits are read
+            results = [self._run_span(program, cache, span) for span in step]
+        return {name: np.concatenate([each[name] for each in results]) for name in program.outputs}
+
+    def _run_span(self, plan: Plan, cache: Cache, span: Span) -> Outputs:
+        tokens, _, _, wanted, _ = span
+        arrays: dict[Value, Array] = {}  # [rows, *shape]
+        for value in plan.values:
+            result = self._evaluate(value, [arrays[each] for each in value.operands], cache, span)
+            arrays[value] = np.broadcast_to(result, (len(tokens), *value.shape))
+        return {
+            name: arrays[value][len(tokens) - wanted :].reshape(wanted, value.size)
+            for name, value in plan.outputs.items()
+        }
+
+    def _evaluate(self, value: Value, operands: list[Array], cache: Cache, span: Span) -> Array:
+        tokens, start, *_ = span
+        rows = len(tokens)
+        match op := value.op:
+            case ops.Input():
+                return np.array(tokens) if op.name == "token" else start + np.arange(rows)
+            case ops.Constant():
+                return op.array
+            case ops.Lookup():
+                return _lookup(op.matrix, self._weights[op.matrix], operands[0])
+            case ops.Linear():
+                product = _product(op.matrix, self._weights[op.matrix], operands[0])
+                return product if op.bias is None else product + op.bias
+            case ops.Map():
+                rank = 1 + len(value.shape)  # new axes go after the rows
+                return op.evaluate(
+                    [np.expand_dims(x, tuple(range(1, 1 + rank - x.ndim))) for x in operands]
+                )
+            case ops.Norm():
+                return _norm(op, operands[0])
+            case ops.Rope():
+                return _rope(op, *operands)
+            case ops.Attention():
+                return _attention(op, operands, cache, span)
+            case ops.Reshape():
+                return operands[0].reshape(rows, *value.shape)
+            case ops.Take():
+                return operands[0].reshape(rows, -1)[:, op.indices].reshape(rows, *value.shape)
+            case _:
+                assert_never(op)
+
+
+def _read_whole(matrix: Matrix) -> Weights:
+    if isinstance(matrix, Floats):
+        return matrix.read(0, matrix.shape[0]).astype(np.float32)
+    codes, scales, kept = matrix.read(0, matrix.shape[0])
+    return Int8Rows(codes, scales, kept.astype(np.float32))
+
+
+def _lookup(matrix: Matrix, weights: Weights, indices: Array) -> Array:
+    if isinstance(matrix, Floats) or not isinstance(weights, Int8Rows):
+        return np.take(np.asarray(weights), indices, axis=0)
+    rows = unrotate(weights.codes[indices] * weights.scales[indices, None], matrix.shape[1])
+    rows[:, matrix.kept_columns] += weights.kept[indices]
+    return rows
+
+
+def _product(matrix: Matrix, weights: Weights, x: Array) -> Array:
+    if isinstance(matrix, Floats) or not isinstance(weights, Int8Rows):
+        return np.asarray(x @ np.asarray(weights).T)
+    rest = x.copy()
+    rest[:, matrix.kept_columns] = 0
+    rest = rotate(rest)
+    # The coarsest rounding that the format allows, which is what AVX-512 does.
+    unit = np.maximum(np.abs(rest).max(axis=1, keepdims=True), 1e-30) / 127
+    product = np.rint(rest / unit) @ weights.codes.T * unit * weights.scales
+    return np.asarray(product + x[:, matrix.kept_columns] @ weights.kept.T)
+
+
+def _norm(op: ops.Norm, x: Array) -> Array:
+    if op.centred:
+        x = x - x.mean(axis=-1, keepdims=True)
+    x = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + op.epsilon)
+    x = x if op.gain is None else x * op.gain
+    return x if op.bias is None else x + op.bias
+
+
+def _rope(op: ops.Rope, x: Array, cos: Array, sin: Array) -> Array:
+    pairs = np.arange(cos.shape[1])
+    first, second = (2 * pairs, 2 * pairs + 1) if op.adjacent else (pairs, pairs + len(pairs))
+    a, b, cos, sin = x[..., first], x[..., second], cos[:, None], sin[:, None]
+    turned = x.copy()
+    turned[..., first] = a * cos - b * sin
+    turned[..., second] = a * sin + b * cos
+    return turned
+
+
+def _attention(op: ops.Attention, operands: list[Array], cache: Cache, span: Span) -> Array:
+    queries, *new = operands
+    tokens, start, pages, _, two_way = span
+    positions = start + np.arange(len(tokens))
+
+    def through_cache(port: int) -> Array:
+        """Stores the span's keys or values, and gives all of them as [heads, positions, size]."""
+        blocks = [cache[page][op.channel][port] for page in pages]
+        limit = np.finfo(blocks[0].dtype).max
+        for position, row in zip(positions, np.clip(new[port], -limit, limit), strict=True):
+            blocks[position // PAGE_POSITIONS][position % PAGE_POSITIONS] = row
+        history = np.concatenate(blocks, dtype=np.float32)[: positions[-1] + 1]
+        return history.repeat(queries.shape[1] // history.shape[1], axis=1).swapaxes(0, 1)
+
+    keys, values = through_cache(0), through_cache(1)
+    key_positions = np.arange(positions[-1] + 1)
+    seen = key_positions < np.maximum(positions + 1, two_way)[:, None]
+    if op.window is not None:
+        seen &= key_positions > positions[:, None] - op.window
+    scores = np.where(seen, queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * op.scale, -np.inf)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return np.asarray(weights / weights.sum(axis=-1, keepdims=True) @ values).swapaxes(0, 1)

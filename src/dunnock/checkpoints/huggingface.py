@@ -1,0 +1,55 @@
+"""A Hugging Face folder: `config.json`, and weights in one file or in shards."""
+
+from pathlib import Path
+
+from dunnock.checkpoints.checkpoint import Checkpoint
+from dunnock.checkpoints.safetensors import read_safetensors
+from dunnock.checkpoints.tensor import Tensor
+from dunnock.checkpoints.weight_file import WeightFile
+from dunnock.errors import DunnockError, listed, shown
+from dunnock.files import read_json
+
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+
+
+def weights_in(folder: Path) -> Path | None:
+    return next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
+
+
+def shards_of(weights: Path) -> list[Path]:
+    if weights.suffix != ".json":
+        return [weights]
+    places = read_json(weights).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise DunnockError(f"{weights} has no weight_map. Copy or download it again.")
+    for name in places.values():
+        if not isinstance(name, str) or Path(name).name != name or "\0" in name:
+            raise DunnockError(f"{weights} names {shown(name)}, which is not a file beside it.")
+    return [weights.with_name(name) for name in sorted(set(places.values()))]
+
+
+def read_huggingface(weights: Path) -> Checkpoint:
+    config = weights.with_name("config.json")
+    if not config.exists():
+        raise DunnockError(
+            f"{weights} has no config.json beside it, so its architecture is unknown. "
+            "Copy that file from where the model was saved."
+        )
+    settings = read_json(config)
+    tensors: dict[str, Tensor] = {}
+    for shard in shards_of(weights):
+        found = read_safetensors(WeightFile(shard))
+        if repeated := sorted(found.keys() & tensors.keys()):
+            raise DunnockError(
+                f"{shard} repeats tensors of another shard ({listed(repeated)}), so the shards "
+                "are from different saves. Copy the model again."
+            )
+        tensors |= found
+    generation = weights.with_name("generation_config.json")
+    return Checkpoint(
+        weights,
+        "huggingface",
+        tensors,
+        settings,
+        read_json(generation) if generation.exists() else {},
+    )

@@ -1,0 +1,55 @@
+"""Tensors that stay in their file until their rows are asked for."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from dunnock.checkpoints.weight_file import WeightFile
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    _read_rows: Callable[[int, int], NDArray[Any]]  # from a start to a stop along the first axis
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __getitem__(self, rows: slice, /) -> NDArray[Any]:
+        start, stop, _ = rows.indices(self.shape[0])
+        return self._read_rows(start, stop)
+
+    def read(self) -> NDArray[Any]:
+        return self._read_rows(0, self.shape[0] if self.shape else 1).reshape(self.shape)
+
+    def transposed(self) -> "Tensor":
+        """Of a matrix. Any of its rows costs a read of the whole."""
+        return Tensor(self.shape[::-1], self.dtype, lambda start, stop: self.read().T[start:stop])
+
+    def astype(self, dtype: DTypeLike) -> "Tensor":
+        return Tensor(
+            self.shape,
+            np.dtype(dtype),
+            lambda start, stop: self._read_rows(start, stop).astype(dtype),
+        )
+
+
+def in_file(file: WeightFile, offset: int, dtype: DTypeLike, shape: tuple[int, ...]) -> Tensor:
+    """A tensor stored in row-major order, from this byte on."""
+    element = np.dtype(dtype)
+    row_bytes = math.prod(shape[1:]) * element.itemsize
+
+    def read_rows(start: int, stop: int) -> NDArray[Any]:
+        content = file.read(offset + start * row_bytes, (stop - start) * row_bytes)
+        return content.view(element).reshape(stop - start, *shape[1:])
+
+    return Tensor(shape, element, read_rows)

@@ -1,0 +1,63 @@
+"""The entry point: choose a command, and turn its failures into messages and exit statuses."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import dunnock
+from dunnock.cli import bench, run
+from dunnock.cli.terminal import report, show_notices
+from dunnock.errors import DunnockError
+
+_COMMANDS = {"run": run, "bench": bench}
+_USER_ERROR, _INTERRUPTED = 2, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise DunnockError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="dunnock", description=dunnock.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"dunnock {dunnock.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        summary = module.__doc__
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.add_argument("--quiet", action="store_true", help="Print only results and errors.")
+        command.add_argument("--debug", action="store_true", help="Show an error's traceback.")
+        command.set_defaults(execute=module.execute)
+    if arguments and arguments[0] in _COMMANDS:
+        # Only a command's own parser can take positional words on both sides of its flags.
+        return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    return parser.parse_args(arguments or ["--help"])
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    debug = False
+    try:
+        parsed = _parse(sys.argv[1:] if arguments is None else arguments)
+        debug = parsed.debug
+        with show_notices(logging.ERROR if parsed.quiet else logging.INFO):
+            status: int = parsed.execute(parsed)
+        sys.stdout.flush()
+    except DunnockError as error:
+        if debug:
+            import traceback
+
+            traceback.print_exc()
+        report(error)
+        return _USER_ERROR
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # The reader has all that it wants. Python would flush again at exit, and complain.
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 0
+    return status

@@ -1,0 +1,62 @@
+"""Writing to standard output and error. On a terminal, text from outside is never a command."""
+
+import contextlib
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from typing import TextIO
+
+from dunnock.errors import DunnockError
+from dunnock.notices import logger
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+
+
+def _harmless(text: str) -> str:
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+class Output:
+    """Standard output, flushed as text comes."""
+
+    def __init__(self) -> None:
+        self._stream: TextIO = sys.stdout
+        self._on_terminal = self._stream.isatty()
+        if hasattr(self._stream, "reconfigure"):
+            # A pipe gets UTF-8 whatever the locale; a terminal gets what it can show.
+            encoding = None if self._on_terminal else "utf-8"
+            self._stream.reconfigure(encoding=encoding, errors="backslashreplace")
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(_harmless(text) if self._on_terminal else text)
+            self._stream.flush()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise DunnockError(f"Cannot write the output: {error.strerror}.") from error
+
+
+def report(error: object) -> None:
+    print(_harmless(f"dunnock: {error}"), file=sys.stderr)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = "Note: " if record.levelno >= logging.WARNING else ""
+        return _harmless(prefix + record.getMessage())
+
+
+@contextlib.contextmanager
+def show_notices(level: int) -> Iterator[None]:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter())
+    previous = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(previous)

@@ -1,0 +1,1 @@
+"""Decoding methods, as generators for the engine's loop."""

@@ -1,0 +1,72 @@
+"""Reading the model's logits for given tokens."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dunnock.decoding.results import Score
+from dunnock.decoding.sampler import log_total
+from dunnock.decoding.speaker import Speaker
+from dunnock.engine import Feed, Job, Lease, Method, pages_for
+from dunnock.errors import DunnockError
+from dunnock.notices import Progress
+
+_CHUNK_BYTES = 32 << 20  # of logits at a time
+_MOST_CHUNK_ROWS = 256
+
+_Reader = Callable[[int, NDArray[np.float32], list[float]], None]
+
+
+def logits_of(speaker: Speaker, ids: list[int], two_way: int) -> NDArray[np.float32]:
+    """`[len(ids), tokenizer's size]`. Tokens that the model lacks get -inf."""
+    result = np.empty((len(ids), speaker.tokenizer.size), np.float32)
+    result[:, speaker.vocabulary :] = -np.inf
+
+    def read(start: int, logits: NDArray[np.float32], _: list[float]) -> None:
+        result[start : start + len(logits), : speaker.vocabulary] = logits
+
+    _read_logits(speaker, ids, 0, two_way, read)
+    return result
+
+
+def score_of(speaker: Speaker, prompt: list[int], tokens: list[int]) -> Score:
+    ids = prompt + tokens
+    logprobs: list[float] = []
+
+    def read(start: int, logits: NDArray[np.float32], totals: list[float]) -> None:
+        for row, total in enumerate(totals):
+            logprobs.append(logits.item(row, ids[start + row + 1]) - total)
+
+    _read_logits(speaker, ids[:-1], len(prompt) - 1, 0, read)
+    return Score(tokens, logprobs)
+
+
+def _read_logits(speaker: Speaker, ids: list[int], first: int, two_way: int, read: _Reader) -> None:
+    """Calls `read(position, logits, their log totals)` in chunks, from position `first` on."""
+    if len(ids) > speaker.context:
+        raise DunnockError(
+            f"This needs {len(ids)} positions, and the context is {speaker.context}. "
+            "Give the text in shorter pieces."
+        )
+    rows = min(max(_CHUNK_BYTES // (4 * speaker.rows), 1), _MOST_CHUNK_ROWS)
+
+    def method(lease: Lease) -> Method:
+        sequence = lease.start(two_way=two_way)
+        start = first
+        while start < len(ids):
+            stop = min(max(start + rows, two_way), len(ids))
+            (outputs,) = yield [Feed(sequence, ids[len(sequence.tokens) : stop], stop - start)]
+            logits = outputs["logits"][:, : speaker.vocabulary]
+            read(start, logits, [log_total(speaker.isa, row) for row in logits])
+            progress.reach(start := stop)
+
+    job = Job(method, pages_for(len(ids)))
+    with Progress("Scoring", len(ids)) as progress:
+        try:
+            speaker.scheduler.submit(job)
+            speaker.scheduler.drive(lambda: job.done)
+        finally:
+            speaker.scheduler.cancel(job)
+    if job.error:
+        raise job.error

@@ -1,0 +1,132 @@
+"""A model as decoding sees it, and the checks that turn a caller's arguments into a task."""
+
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dunnock._native import Isa
+from dunnock.engine import Scheduler
+from dunnock.errors import DunnockError, shown
+from dunnock.options import SEEDS, Options, resolve
+from dunnock.text import Template, Tokenizer
+from dunnock.text.streams import shared_length
+from dunnock.text.tokenizer import checked_ids
+
+Prompt = str | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One prompt, and its options with every name resolved."""
+
+    prompt: list[int]
+    options: Options
+    seed: int
+    stop_tokens: frozenset[int]
+    bans: list[int]
+
+
+@dataclass(frozen=True)
+class Speaker:
+    scheduler: Scheduler
+    isa: Isa
+    tokenizer: Tokenizer
+    rows: int  # ids that the model accepts
+    context: int
+    defaults: Mapping[str, Any]
+    start_token: int | None
+
+    @property
+    def vocabulary(self) -> int:
+        """The ids that can be generated: surplus rows have no text."""
+        return min(self.rows, self.tokenizer.size)
+
+    def template(self, options: Options) -> Template:
+        return Template(options.template or "{prompt}", self.tokenizer, self.rows)
+
+    def tasks(self, prompts: Sequence[Prompt], given: Mapping[str, object]) -> list[Task]:
+        options = resolve(given, self.defaults)
+        template = self.template(options)
+        seed = random.SystemRandom().getrandbits(32) if options.seed is None else options.seed
+        stop_tokens = frozenset(self._ids_of("stop_tokens", options.stop_tokens))
+        bans = [n for n in self._ids_of("ban_tokens", options.ban_tokens) if n < self.vocabulary]
+        if options.ignore_eos:
+            stop_tokens = frozenset()
+        tasks = []
+        for index, prompt in enumerate(prompts):
+            try:
+                if given.get("template") is not None and not isinstance(prompt, str):
+                    raise DunnockError(
+                        "A template needs a prompt of text, as token ids are fed exactly as "
+                        "given. Pass text, or drop the template."
+                    )
+                ids = self._or_start(self._prompt_ids(prompt, template))
+                self._check_length(ids, options)
+            except DunnockError as error:
+                where = f"Prompt {index} of the batch: " if len(prompts) > 1 else ""
+                raise DunnockError(f"{where}{error}") from error.__cause__
+            tasks.append(Task(ids, options, (seed + index) % SEEDS, stop_tokens, bans))
+        return tasks
+
+    def scored_ids(self, text: Prompt, prompt: Prompt) -> tuple[list[int], list[int]]:
+        """What precedes a text that is to be scored, and the text's own ids."""
+        template = self.template(resolve({}, self.defaults))
+        before = self._prompt_ids(prompt, template)
+        if not isinstance(text, str):
+            tokens = checked_ids(text, self.vocabulary)
+        elif isinstance(prompt, str) and template.is_continuation:
+            # Encoded together, a text gets no dummy space, and merges as in training. A token
+            # that spans the join counts as the text's.
+            whole = self._known(template.encode(prompt + text))
+            shared = shared_length(before, whole)
+            before, tokens = whole[:shared], whole[shared:]
+        else:
+            tokens = self._known(self.tokenizer.encode_part(text, first=False))
+        if not before and self.start_token is None:
+            before, tokens = tokens[:1], tokens[1:]  # nothing predicts the first token
+        if not tokens:
+            raise DunnockError("There is nothing to score. Give a longer text.")
+        return self._or_start(before), tokens
+
+    def _prompt_ids(self, prompt: Prompt, template: Template) -> list[int]:
+        if isinstance(prompt, str):
+            return self._known(template.encode(prompt))
+        if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
+            raise DunnockError(f"A prompt is text or a list of token ids, not {shown(prompt)}.")
+        return checked_ids(prompt, self.rows)
+
+    def _or_start(self, ids: list[int]) -> list[int]:
+        if ids:
+            return ids
+        if self.start_token is None:
+            raise DunnockError(
+                "The prompt is empty, and this model has no start token to begin from. "
+                "Give it at least one token."
+            )
+        return [self.start_token]
+
+    def _known(self, ids: list[int]) -> list[int]:
+        """Checks ids from the tokenizer, which may be larger than the model."""
+        if ids and (largest := max(ids)) >= self.rows:
+            raise DunnockError(
+                f"The text has {self.tokenizer.decode([largest])!r}, token {largest}, but the "
+                f"model has only {self.rows} tokens. Use the tokenizer that it was trained with."
+            )
+        return ids
+
+    def _check_length(self, ids: list[int], options: Options) -> None:
+        if options.overflow == "stop" and len(ids) > self.context:
+            raise DunnockError(
+                f"The prompt has {len(ids)} tokens, and the context is {self.context}. Shorten it, "
+                'or set overflow to "slide" or "crop".'
+            )
+
+    def _ids_of(self, option: str, tokens: Sequence[int | str]) -> list[int]:
+        try:
+            ids = [
+                self.tokenizer.token_id(each) if isinstance(each, str) else each for each in tokens
+            ]
+            return checked_ids(ids, max(self.rows, self.tokenizer.size))
+        except DunnockError as error:
+            raise DunnockError(f"In {option}: {error}") from None

@@ -1,0 +1,20 @@
+"""Sequences, their cache pages, and the loop that runs them."""
+
+from dunnock.backends.protocol import PAGE_POSITIONS, Outputs
+from dunnock.engine.pages import PagePool, pages_for
+from dunnock.engine.scheduler import MOST_SEQUENCES, Feed, Job, Method, Scheduler
+from dunnock.engine.sequences import Lease, Sequence
+
+__all__ = [
+    "MOST_SEQUENCES",
+    "PAGE_POSITIONS",
+    "Feed",
+    "Job",
+    "Lease",
+    "Method",
+    "Outputs",
+    "PagePool",
+    "Scheduler",
+    "Sequence",
+    "pages_for",
+]

@@ -1,0 +1,265 @@
+"""The one token loop.
+
+A decoding method is a generator: `outputs = yield [Feed(...), ...]`. The scheduler gathers the
+feeds of every running job into one step, cuts long ones into chunks, runs the step, and resumes
+each generator whose feeds are all done. It has no thread of its own: whoever waits, drives.
+"""
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import Any
+
+from dunnock.backends.protocol import PAGE_POSITIONS, Backend, Outputs, Span
+from dunnock.engine.pages import PagePool
+from dunnock.engine.sequences import Lease, Sequence
+from dunnock.errors import DunnockError
+
+# More would gain no speed, and each needs a row of logits at every step.
+MOST_SEQUENCES = 64
+# Prompt tokens in a step. This bounds working memory, and how long others and Ctrl-C must wait.
+CHUNK_TOKENS = 256
+
+_INTERRUPTED = "This request was interrupted. Send it again."
+
+
+class Feed:
+    """Tokens to append to a sequence. The last `wanted` of them give outputs."""
+
+    __slots__ = ("outputs", "sequence", "tokens", "wanted")
+    outputs: Outputs  # set once no tokens are left
+
+    def __init__(self, sequence: Sequence, tokens: list[int], wanted: int = 1) -> None:
+        self.sequence = sequence
+        self.tokens = tokens
+        self.wanted = wanted
+
+
+Method = Generator[list[Feed], list[Outputs], None]
+
+
+class Job:
+    """A method, with the most pages and sequences that it can ever hold at once.
+
+    `on_finish` is called when the job ends without an error, even if it is cancelled unstarted.
+    """
+
+    def __init__(
+        self,
+        method: Callable[[Lease], Method],
+        pages: int,
+        sequences: int = 1,
+        on_finish: Callable[[], None] | None = None,
+    ) -> None:
+        self.method = method
+        self.pages = pages
+        self.sequences = sequences
+        self.on_finish = on_finish
+        self.cancelled = False
+        self.done = False
+        self.error: BaseException | None = None
+
+
+class _Running:
+    __slots__ = ("feeds", "generator", "job", "lease", "unfinished")
+
+    def __init__(self, job: Job, lease: Lease) -> None:
+        self.job = job
+        self.lease = lease
+        self.generator = job.method(lease)
+        self.feeds: list[Feed] = []
+        self.unfinished = 0
+
+
+class Scheduler:
+    def __init__(self, backend: Backend, program: Any, cache: Any, pool: PagePool) -> None:
+        self.pool = pool
+        self.chunk_tokens = CHUNK_TOKENS
+        self._run = functools.partial(backend.run, program, cache)
+        self._copy_page = functools.partial(backend.copy_page, cache)
+        # Any thread appends to these two. All else belongs to the holder of `_driving`.
+        self._waiting: deque[Job] = deque()
+        self._cancelled: deque[Job] = deque()
+        self._running: dict[Job, _Running] = {}
+        self._driving = threading.Lock()
+        self._stepped = threading.Condition()
+        self._watchers = 0
+
+    def check_room(self, pages: int) -> None:
+        if pages > self.pool.limit:
+            needed, limit = (
+                count * self.pool.page_bytes / 2**20 for count in (pages, self.pool.limit)
+            )
+            raise DunnockError(
+                f"This request may need {needed:.3g} MB of cache, and the limit is {limit:.3g} MB "
+                f"({self.pool.limit * PAGE_POSITIONS} tokens). Raise cache_mb, or ask for fewer "
+                "tokens."
+            )
+
+    def submit(self, job: Job) -> None:
+        self.check_room(job.pages)
+        self._waiting.append(job)
+
+    def cancel(self, job: Job) -> None:
+        """Never waits, so it is safe in a finaliser. If a step is running, the next one acts."""
+        if job.done or job.cancelled:
+            return
+        job.cancelled = True
+        self._cancelled.append(job)
+        if self._driving.acquire(blocking=False):
+            try:
+                self._drop_cancelled()
+            finally:
+                self._driving.release()
+                self._wake_watchers()
+
+    def drive(self, until: Callable[[], object]) -> None:
+        """Runs steps, or watches another thread run them, until the condition holds."""
+        driving = self._driving
+        while not until():
+            # Locks are not fair, so queueing on this one could outlast our own job.
+            if driving.locked():
+                self._watch_one_step()
+                continue
+            try:
+                with driving:
+                    self._step()
+            finally:
+                if self._watchers:
+                    self._wake_watchers()
+
+    def _watch_one_step(self) -> None:
+        with self._stepped:
+            self._watchers += 1
+            try:
+                if self._driving.locked():
+                    self._stepped.wait()
+            finally:
+                self._watchers -= 1
+
+    def _wake_watchers(self) -> None:
+        with self._stepped:
+            self._stepped.notify_all()
+
+    def _step(self) -> None:
+        if self._cancelled:
+            self._drop_cancelled()
+        if self._waiting:
+            self._admit()
+        spans, owners = self._gather()
+        if not spans:
+            return
+        try:
+            # Nothing is recorded until this returns, so Ctrl-C here leaves every job sound.
+            outputs = self._run(spans)
+        except Exception as error:
+            self._fail(owners, error)
+            return
+        try:
+            self._deliver(spans, owners, outputs)
+        except BaseException:
+            self._fail(owners, DunnockError(_INTERRUPTED))
+            raise
+
+    def _drop_cancelled(self) -> None:
+        while self._cancelled:
+            self._finish(self._cancelled.popleft())
+
+    def _admit(self) -> None:
+        """In order of arrival, while each job's worst case fits, so none is ever pre-empted."""
+        while self._waiting:
+            job = self._waiting[0]
+            if job.done:  # cancelled while it waited
+                self._waiting.popleft()
+                continue
+            pages = sum(each.pages for each in (job, *self._running))
+            sequences = sum(each.sequences for each in (job, *self._running))
+            if pages > self.pool.limit or sequences > MOST_SEQUENCES:
+                return
+            running = self._running[job] = _Running(job, Lease(self.pool, self._copy_page))
+            self._waiting.popleft()
+            self._resume(running, None)
+
+    def _gather(self) -> tuple[list[Span], list[tuple[_Running, Feed]]]:
+        spans: list[Span] = []
+        owners = []
+        budget = self.chunk_tokens
+        for running in self._running.values():
+            for feed in running.feeds:
+                tokens, wanted, sequence = feed.tokens, feed.wanted, feed.sequence
+                if len(tokens) != 1:  # a single token always goes, so decoding never stalls
+                    if not tokens or budget <= 0:
+                        continue
+                    tokens, wanted = self._next_chunk(feed, budget)
+                    budget -= len(tokens)
+                start = len(sequence.tokens)
+                sequence.make_room(start + len(tokens))
+                spans.append((tokens, start, sequence.pages, wanted, sequence.two_way))
+                owners.append((running, feed))
+        return spans, owners
+
+    @staticmethod
+    def _next_chunk(feed: Feed, budget: int) -> tuple[list[int], int]:
+        """Neither the wanted rows nor a two-way prompt are ever split."""
+        sequence = feed.sequence
+        # Looked up this late, prompts that arrived together find each other's pages.
+        if reused := sequence.reuse(feed.tokens, len(feed.tokens) - max(feed.wanted, 1)):
+            feed.tokens = feed.tokens[reused:]
+        count = max(budget, sequence.two_way - len(sequence.tokens))
+        if count > len(feed.tokens) - max(feed.wanted, 1):
+            return feed.tokens, feed.wanted
+        return feed.tokens[:count], 0
+
+    def _deliver(
+        self, spans: list[Span], owners: list[tuple[_Running, Feed]], outputs: Outputs
+    ) -> None:
+        row = 0
+        for (tokens, _, _, wanted, _), (running, feed) in zip(spans, owners):  # noqa: B905
+            feed.sequence.extend(tokens)
+            feed.tokens = feed.tokens[len(tokens) :]
+            if feed.tokens:
+                continue
+            if len(spans) == 1:
+                feed.outputs = outputs
+            else:
+                feed.outputs = {name: array[row : row + wanted] for name, array in outputs.items()}
+                row += wanted
+            running.unfinished -= 1
+            if not running.unfinished:
+                self._resume(running, [each.outputs for each in running.feeds])
+
+    def _resume(self, running: _Running, outputs: list[Outputs] | None) -> None:
+        try:
+            running.feeds = running.generator.send(outputs)  # type: ignore[arg-type]
+            running.unfinished = len(running.feeds)
+        except StopIteration:
+            self._finish(running.job)
+        except Exception as error:  # it ends this job and no other
+            self._finish(running.job, error)
+        except BaseException:
+            self._finish(running.job, DunnockError(_INTERRUPTED))
+            raise
+
+    def _fail(self, owners: list[tuple[_Running, Feed]], error: Exception) -> None:
+        if isinstance(error, MemoryError):
+            error = DunnockError(
+                "There is not enough memory for this step. Lower cache_mb, or use bits=8."
+            )
+        for running, _ in owners:
+            self._finish(running.job, error)
+
+    def _finish(self, job: Job, error: BaseException | None = None) -> None:
+        if job.done:
+            return
+        if running := self._running.pop(job, None):
+            running.generator.close()
+            running.lease.close()
+        job.error = error
+        try:
+            if job.on_finish and not error:
+                job.on_finish()
+        except Exception as late_error:
+            job.error = late_error
+        finally:
+            job.done = True

@@ -1,0 +1,104 @@
+"""Sequences: tokens in the cache, and the pages that hold them."""
+
+import hashlib
+from array import array
+from collections.abc import Callable
+
+from dunnock.backends.protocol import PAGE_POSITIONS
+from dunnock.engine.pages import PagePool
+
+
+def _chained(previous: bytes, tokens: list[int]) -> bytes:
+    """Names a page by its tokens and all before them. Prompts are not trusted to avoid a clash."""
+    return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+class Sequence:
+    """Full pages are immutable and may be shared. Only the last page is ever written."""
+
+    __slots__ = ("_digest", "_pool", "_published", "_reusable", "pages", "tokens", "two_way")
+
+    def __init__(self, pool: PagePool, two_way: int, reusable: bool) -> None:
+        self.tokens: list[int] = []
+        self.pages: list[int] = []
+        self.two_way = two_way
+        self._pool = pool
+        # The keys of a two-way prompt depend on tokens that come after them.
+        self._reusable = reusable and two_way <= 1
+        self._published = 0  # positions, in whole pages
+        self._digest = b""  # of those positions
+
+    def reuse(self, tokens: list[int], most: int) -> int:
+        """Takes over cached pages for at most `most` of the next tokens, and says how many."""
+        taken = 0
+        at_boundary = len(self.tokens) == self._published == len(self.pages) * PAGE_POSITIONS
+        while self._reusable and at_boundary and taken + PAGE_POSITIONS <= most:
+            page_tokens = tokens[taken : taken + PAGE_POSITIONS]
+            digest = _chained(self._digest, page_tokens)
+            if (page := self._pool.find(digest)) is None:
+                break
+            self._pool.share(page)
+            self.pages.append(page)
+            self.tokens += page_tokens
+            self._published, self._digest = len(self.tokens), digest
+            taken += PAGE_POSITIONS
+        return taken
+
+    def make_room(self, length: int) -> None:
+        while len(self.pages) * PAGE_POSITIONS < length:
+            self.pages.append(self._pool.allocate())
+
+    def extend(self, tokens: list[int]) -> None:
+        """Records that a step has written these tokens."""
+        self.tokens += tokens
+        while len(self.tokens) - self._published >= PAGE_POSITIONS and self._reusable:
+            start = self._published
+            self._digest = _chained(self._digest, self.tokens[start : start + PAGE_POSITIONS])
+            self._pool.publish(self.pages[start // PAGE_POSITIONS], self._digest)
+            self._published += PAGE_POSITIONS
+
+    def become(self, parent: "Sequence", copy_page: Callable[[int, int], None]) -> None:
+        """Makes this empty sequence a fork of `parent`."""
+        full = len(parent.tokens) // PAGE_POSITIONS
+        for page in parent.pages[:full]:
+            self._pool.share(page)
+            self.pages.append(page)
+        self.make_room(len(parent.tokens))
+        if len(self.pages) > full:
+            copy_page(parent.pages[full], self.pages[full])
+        self.tokens, self.two_way = parent.tokens.copy(), parent.two_way
+        self._reusable, self._published = parent._reusable, parent._published
+        self._digest = parent._digest
+
+    def clear(self) -> None:
+        # The end goes first, and so is recycled first: a page is no use without those before it.
+        while self.pages:
+            self._pool.release(self.pages.pop())
+
+
+class Lease:
+    """The sequences of one job. Whatever it still holds when the job ends is released."""
+
+    def __init__(self, pool: PagePool, copy_page: Callable[[int, int], None]) -> None:
+        self._pool = pool
+        self._copy_page = copy_page
+        self._sequences: set[Sequence] = set()
+
+    def start(self, *, two_way: int = 0, reusable: bool = True) -> Sequence:
+        """An empty sequence, whose first `two_way` positions will all see each other."""
+        sequence = Sequence(self._pool, two_way, reusable)
+        self._sequences.add(sequence)
+        return sequence
+
+    def fork(self, parent: Sequence) -> Sequence:
+        child = self.start()
+        child.become(parent, self._copy_page)
+        return child
+
+    def release(self, sequence: Sequence) -> None:
+        sequence.clear()
+        self._sequences.remove(sequence)
+
+    def close(self) -> None:
+        for sequence in list(self._sequences):
+            self.release(sequence)

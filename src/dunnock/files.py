@@ -1,0 +1,55 @@
+"""Reading files, with errors that name the file and the cause."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from dunnock.errors import DunnockError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except FileNotFoundError:
+        raise DunnockError(f"{path} is missing. Copy or download it again.") from None
+    except OSError as error:
+        raise DunnockError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise DunnockError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` to fetch it."
+        )
+
+
+def read_bytes(path: Path) -> bytes:
+    with opened(path) as file:
+        content = file.read()
+    refuse_lfs_pointer(path, content)
+    return content
+
+
+def read_text(path: Path) -> str:
+    try:
+        return read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise DunnockError(
+            f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_bytes(path))
+    except (ValueError, RecursionError) as error:
+        raise DunnockError(f"{path} is not valid JSON: {error}. Repair or replace it.") from None
+    if not isinstance(content, dict):
+        raise DunnockError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content

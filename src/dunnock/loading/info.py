@@ -1,0 +1,19 @@
+"""What was loaded."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    family: str
+    file: str
+    step: int | None
+    """The training step, and the loss there, where the files record them."""
+    loss: float | None
+    settings: dict[str, Any]
+    parameters: int
+    context: int
+    defaults: dict[str, Any]
+    """The model's own values of options."""
+    assumptions: list[str]

@@ -1,0 +1,139 @@
+"""Values, and the plan that they form."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dunnock.plan.ops import Attention, Constant, Instruction, Map, Op, Reshape, Take
+
+PAGE_POSITIONS = 32
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    """The result of an op for one token. Arithmetic and slicing build further values."""
+
+    op: Op
+    operands: tuple["Value", ...]
+    shape: tuple[int, ...]
+
+    __array_ufunc__ = None  # so that `array * value` reaches __rmul__
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def reshape(self, *shape: int) -> "Value":
+        """One length may be -1."""
+        if -1 in shape:
+            rest = self.size // -math.prod(shape)
+            shape = tuple(rest if length == -1 else length for length in shape)
+        if math.prod(shape) != self.size:
+            raise ValueError(f"cannot reshape {self.shape} to {shape}")
+        return Value(Reshape(), (self,), shape)
+
+    def __getitem__(self, columns: slice) -> "Value":
+        if len(self.shape) != 1:
+            raise ValueError("only a flat value can be sliced")
+        indices = range(self.size)[columns]
+        return Value(Take(indices), (self,), (len(indices),))
+
+    def __add__(self, other: "Operand") -> "Value":
+        return apply("add", self, other)
+
+    def __sub__(self, other: "Operand") -> "Value":
+        return apply("subtract", self, other)
+
+    def __mul__(self, other: "Operand") -> "Value":
+        return apply("multiply", self, other)
+
+    def __truediv__(self, other: "Operand") -> "Value":
+        return apply("divide", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Operand = Value | ArrayLike
+
+
+def constant(array: ArrayLike) -> Value:
+    values = np.asarray(array, np.float32)
+    return Value(Constant(values), (), values.shape)
+
+
+def apply(function: str, *operands: Operand) -> Value:
+    """One of `FUNCTIONS`, element by element. Operands broadcast as in NumPy."""
+    values = tuple(each if isinstance(each, Value) else constant(each) for each in operands)
+    program = (Instruction(function, tuple(range(len(values)))),)
+    return Value(Map(program), values, np.broadcast_shapes(*(value.shape for value in values)))
+
+
+def ancestry(roots: Iterable[Value]) -> list[Value]:
+    """The roots and all that they depend on, each after its operands."""
+    ordered: dict[Value, None] = {}
+    pending = list(roots)[::-1]  # a stack of our own, as deep models pass Python's limit
+    while pending:
+        missing = [operand for operand in pending[-1].operands if operand not in ordered]
+        if missing:
+            pending.extend(reversed(missing))
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
+
+
+class Channel(NamedTuple):
+    """What one attention op keeps for each position."""
+
+    heads: int
+    key_size: int
+    value_size: int
+
+
+class Layout(NamedTuple):
+    channels: tuple[Channel, ...]
+    halves: bool  # float16, not float32
+
+    @property
+    def page_bytes(self) -> int:
+        floats = sum(heads * (keys + values) for heads, keys, values in self.channels)
+        return PAGE_POSITIONS * floats * (2 if self.halves else 4)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A model, as what it computes for one token."""
+
+    outputs: Mapping[str, Value]
+    half_cache: bool = False
+
+    @functools.cached_property
+    def values(self) -> list[Value]:
+        """Every value, each after its operands."""
+        return ancestry(self.outputs.values())
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        numbered = sorted(
+            (value.op.channel, Channel._make((*value.operands[1].shape, value.shape[1])))
+            for value in self.values
+            if isinstance(value.op, Attention)
+        )
+        if [number for number, _ in numbered] != list(range(len(numbered))):
+            raise ValueError("attention channels must be numbered from 0, each used once")
+        return Layout(tuple(channel for _, channel in numbered), self.half_cache)
+
+    def rewritten(self, rule: Callable[[Value, Value], Value]) -> "Plan":
+        """Replaces each value by `rule(original, the same over the new operands)`."""
+        replacements: dict[Value, Value] = {}
+        for value in self.values:
+            operands = tuple(replacements[operand] for operand in value.operands)
+            replacements[value] = rule(value, Value(value.op, operands, value.shape))
+        outputs = {name: replacements[value] for name, value in self.outputs.items()}
+        return dataclasses.replace(self, outputs=outputs)

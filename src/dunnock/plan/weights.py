@@ -1,0 +1,96 @@
+"""Weight matrices, in each format that a plan can hold.
+
+A matrix is `[rows, columns]`, that is `[outputs, inputs]`. It is read a few rows at a time, when a
+back end packs it, so that loading never holds a second copy of a model.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+ROTATION_BLOCK = 64
+_SIGN_FLIPS = 0x6A09E667F3BCC908  # as in native/kernels/rounding.h
+
+
+class Rows(Protocol):
+    """A two-dimensional array, or anything that can be sliced into one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def __getitem__(self, rows: slice, /) -> NDArray[Any]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Floats:
+    """Weights as stored: parts of one float type, one below the other."""
+
+    parts: tuple[Rows, ...]
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, int]:
+        return sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """float32, float16 or bfloat16."""
+        return self.parts[0].dtype
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        pieces = []
+        for part in self.parts:
+            if start < part.shape[0] and stop > 0:
+                pieces.append(part[max(start, 0) : stop])
+            start, stop = start - part.shape[0], stop - part.shape[0]
+        return np.ascontiguousarray(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
+
+
+class Int8Rows(NamedTuple):
+    codes: NDArray[np.int8]  # [rows, columns in whole rotation blocks]
+    scales: NDArray[np.float32]  # [rows]
+    kept: NDArray[Any]  # [rows, kept columns]
+
+
+@dataclass(frozen=True, eq=False)
+class Int8:
+    """Rotated 8-bit weights: a row is `unrotate(codes * scale)`, plus its kept columns.
+
+    A product rotates its input likewise and rounds it to at least 8 bits, with one scale per
+    token. Kept columns are multiplied in float and left out of that rounding, where their huge
+    inputs would crush all others.
+    """
+
+    shape: tuple[int, int]
+    read: Callable[[int, int], Int8Rows]
+    kept_columns: tuple[int, ...] = ()
+    kept_dtype: np.dtype[Any] = np.dtype(np.float32)  # noqa: RUF009
+
+
+Matrix = Floats | Int8
+
+
+def in_whole_blocks(columns: int) -> int:
+    return -(-columns // ROTATION_BLOCK) * ROTATION_BLOCK
+
+
+@functools.cache
+def _rotation() -> NDArray[np.float32]:
+    """Fixed sign flips, then a Hadamard matrix: an orthogonal map that spreads outliers."""
+    indices = range(ROTATION_BLOCK)
+    odd = [[(i & j).bit_count() + (_SIGN_FLIPS >> i) & 1 for j in indices] for i in indices]
+    return np.where(odd, -0.125, 0.125).astype(np.float32)
+
+
+def rotate(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    """`[n, columns]` to `[n, columns in whole blocks]`."""
+    padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % ROTATION_BLOCK)])
+    return (padded.reshape(-1, ROTATION_BLOCK) @ _rotation()).reshape(padded.shape)
+
+
+def unrotate(rows: NDArray[np.float32], columns: int) -> NDArray[np.float32]:
+    return (rows.reshape(-1, ROTATION_BLOCK) @ _rotation().T).reshape(rows.shape)[:, :columns]

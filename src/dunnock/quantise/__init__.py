@@ -1,0 +1,1 @@
+"""Narrower weights: rotation and rounding, given statistics."""

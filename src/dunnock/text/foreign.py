@@ -1,0 +1,62 @@
+"""A user's own tokenizer object."""
+
+import inspect
+from collections.abc import Sized
+from typing import Any
+
+from dunnock.errors import DunnockError
+from dunnock.text.companions import Companions
+from dunnock.text.tokenizer import Tokenizer, checked_ids
+
+
+def adopt(foreign: Any, model_size: int) -> Tokenizer:
+    """`model_size` stands in if the object does not say how many tokens it has."""
+    source = f"a {type(foreign).__name__} object"
+    library = getattr(foreign, "backend_tokenizer", foreign)  # as transformers wraps it
+    if type(library).__module__.partition(".")[0] == "tokenizers":
+        from dunnock.text.huggingface import from_json
+
+        start, end = (getattr(foreign, name, None) for name in ("bos_token", "eos_token"))
+        return from_json(library.to_str(), source, Companions(start_name=start, end_name=end))
+    if not all(callable(getattr(foreign, name, None)) for name in ("encode", "decode")):
+        raise DunnockError(
+            f"The tokenizer is {source}. It must be a path, a name on the Hugging Face hub, "
+            '"bytes", or an object with encode and decode methods.'
+        )
+    return _Foreign(foreign, source, _size(foreign) or model_size)
+
+
+def _size(foreign: Any) -> int | None:
+    if isinstance(foreign, Sized):
+        return len(foreign)
+    for name in ("n_vocab", "vocab_size", "get_vocab_size"):
+        size = getattr(foreign, name, None)
+        if isinstance(size := size() if callable(size) else size, int):
+            return size
+    return None
+
+
+class _Foreign(Tokenizer):
+    def __init__(self, foreign: Any, source: str, size: int) -> None:
+        super().__init__(source, size, {})
+        self._foreign = foreign
+        try:
+            parameters = inspect.signature(foreign.encode).parameters.keys()
+        except ValueError:  # a built-in without a signature
+            parameters = {}.keys()
+        # How transformers and tiktoken are told to take text as it is.
+        plain = {"add_special_tokens": False, "disallowed_special": ()}
+        self._plain = {name: value for name, value in plain.items() if name in parameters}
+
+    def _encode(self, text: str, first: bool) -> list[int]:
+        try:
+            ids = self._foreign.encode(text, **self._plain)
+        except Exception as error:
+            raise DunnockError(f"The tokenizer's encode method failed: {error!r}.") from error
+        return checked_ids(ids, self.size)
+
+    def _decode(self, ids: list[int]) -> str:
+        try:
+            return str(self._foreign.decode(ids)) if ids else ""
+        except Exception as error:
+            raise DunnockError(f"The tokenizer's decode method failed: {error!r}.") from error

@@ -1,0 +1,166 @@
+"""`tokenizer.json`, through the tokenizers library."""
+
+import functools
+import json
+import re
+from typing import Any
+
+import tokenizers
+
+from dunnock.errors import DunnockError
+from dunnock.text.companions import Companions
+from dunnock.text.tokenizer import PieceTokenizer, Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SPACE_MARK = "\u2581"
+
+
+def from_json(content: str, source: str, companions: Companions) -> Tokenizer:
+    library = _parsed(content, source)
+    steps = _steps(library.decoder, "decoders")
+    kinds = {step["type"] for step in steps}
+    if kinds == {"ByteLevel"}:
+        return _ByteLevel(library, source, companions)
+    if steps and all(map(_is_piecewise, steps)):
+        return _Piecewise(library, source, companions, steps)
+    return _Library(library, source, companions)
+
+
+def _parsed(content: str, source: str) -> Any:
+    try:
+        library = tokenizers.Tokenizer.from_str(content)
+    except Exception as error:  # the library raises nothing narrower
+        raise DunnockError(f"{source} is not a sound tokenizer: {error}. Copy it again.") from None
+    # Training may have left these on, and each would silently change a prompt.
+    library.no_truncation()
+    library.no_padding()
+    if getattr(library.model, "dropout", None):
+        library.model.dropout = None
+    library.encode_special_tokens = True
+    return library
+
+
+def _steps(component: Any, key: str) -> list[dict[str, Any]]:
+    """A component's settings as in the file, with any sequence spelled out."""
+    if component is None:
+        return []
+    state = json.loads(component.__getstate__())
+    return list(state.get(key, [state]))
+
+
+def _is_piecewise(step: dict[str, Any]) -> bool:
+    match step:
+        case {"type": "ByteFallback" | "Fuse"}:
+            return True
+        case {"type": "Metaspace", "replacement": mark}:
+            return bool(mark == _SPACE_MARK)
+        case {"type": "Replace", "pattern": {"String": mark}, "content": " "}:
+            return bool(mark == _SPACE_MARK)
+        case {"type": "Strip", "content": " ", "start": 1, "stop": 0}:
+            return True
+    return False
+
+
+class _Library(Tokenizer):
+    def __init__(self, library: Any, source: str, companions: Companions) -> None:
+        self._library = library
+        added = library.get_added_tokens_decoder()
+        self._added = {token: entry.content for token, entry in added.items()}
+        size = max(library.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
+        specials = {entry.content: token for token, entry in added.items() if entry.special}
+        super().__init__(source, size, specials)
+        self._known: dict[str, bool] = {}
+        self.start_token, self.end_token = (
+            None if name is None else self._entry(name)
+            for name in (companions.start_name, companions.end_name)
+        )
+        if library.post_processor is not None:
+            marker = tokenizers.Encoding()
+            marker.pad(1, pad_id=size)  # an id of no token, to see where the text would go
+            ids = library.post_processor.process(marker).ids
+            self.added_before, self.added_after = ids[: ids.index(size)], ids[ids.index(size) + 1 :]
+
+    @functools.cached_property
+    def _later_library(self) -> Any:
+        """For text after a special token, where one kind of pre-tokenizer adds no space."""
+        steps = _steps(self._library.pre_tokenizer, "pretokenizers")
+        if not any(step.get("prepend_scheme") == "first" for step in steps):
+            return self._library
+        content = self._library.to_str().replace(
+            '"prepend_scheme":"first"', '"prepend_scheme":"never"'
+        )
+        return _parsed(content, self.source)
+
+    def _encode(self, text: str, first: bool) -> list[int]:
+        library = self._library if first else self._later_library
+        try:
+            return list(library.encode(text, add_special_tokens=False).ids)
+        except Exception as error:
+            raise DunnockError(
+                f"The tokenizer ({self.source}) cannot encode this text: {error}. Use only words "
+                "from its vocabulary."
+            ) from None
+
+    def _knows(self, character: str) -> bool:
+        """Only a BPE without an unknown token drops anything, and it does so in silence."""
+        if character not in self._known:
+            library, model = self._library, self._library.model
+            text = library.normalizer.normalize_str(character) if library.normalizer else character
+            if library.pre_tokenizer:
+                text = "".join(part for part, _ in library.pre_tokenizer.pre_tokenize_str(text))
+            drops = isinstance(model, tokenizers.models.BPE) and model.unk_token is None
+            self._known[character] = (
+                not drops
+                or all(map(model.tokenize, text))
+                or any(
+                    character in name for name in self._added.values() if name not in self.specials
+                )
+            )
+        return self._known[character]
+
+    def _entry(self, name: str) -> int | None:
+        token: int | None = self._library.token_to_id(name)
+        return token
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._library.decode(ids, skip_special_tokens=False))
+
+
+@functools.cache
+def _byte_alphabet() -> dict[str, int]:
+    """Printable bytes stand for themselves, and the others take the characters from 256 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {
+        chr(256 + index): byte for index, byte in enumerate(others)
+    }
+
+
+class _ByteLevel(PieceTokenizer, _Library):
+    def _piece(self, token: int) -> bytes:
+        entry: str = self._library.id_to_token(token) or ""
+        alphabet = _byte_alphabet()
+        if token in self._added or not alphabet.keys() >= set(entry):
+            return entry.encode()
+        return bytes(alphabet[character] for character in entry)
+
+
+class _Piecewise(PieceTokenizer, _Library):
+    """SentencePiece's conventions, or characters that are simply joined."""
+
+    def __init__(
+        self, library: Any, source: str, companions: Companions, steps: list[dict[str, Any]]
+    ) -> None:
+        super().__init__(library, source, companions)
+        kinds = {step["type"] for step in steps}
+        self._byte_tokens = "ByteFallback" in kinds
+        self._space = " " if kinds & {"Metaspace", "Replace"} else _SPACE_MARK
+        self.dummy_prefix = "Strip" in kinds or any(
+            step.get("prepend_scheme", "never") != "never" for step in steps
+        )
+
+    def _piece(self, token: int) -> bytes:
+        entry: str = self._library.id_to_token(token) or ""
+        if self._byte_tokens and (byte := _BYTE_TOKEN.fullmatch(entry)):
+            return bytes.fromhex(byte[1])
+        return entry.replace(_SPACE_MARK, self._space).encode()

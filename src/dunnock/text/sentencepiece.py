@@ -1,0 +1,56 @@
+"""SentencePiece's `tokenizer.model`, through its library."""
+
+import sentencepiece
+
+from dunnock.errors import DunnockError
+from dunnock.text.companions import Companions
+from dunnock.text.tokenizer import PieceTokenizer
+
+_SPACE_MARK = "\u2581"
+
+
+class SentencePieceTokenizer(PieceTokenizer):
+    def __init__(self, content: bytes, source: str, companions: Companions) -> None:
+        self._library = library = sentencepiece.SentencePieceProcessor()
+        try:
+            library.LoadFromSerializedProto(content)
+        except (RuntimeError, ValueError):
+            raise DunnockError(
+                f"{source} is not a sound SentencePiece model. Copy it again, or name a "
+                "tokenizer.json."
+            ) from None
+        self._own_size = library.GetPieceSize()
+        specials = {
+            library.IdToPiece(token): token
+            for token in range(self._own_size)
+            if library.IsControl(token) or library.IsUnknown(token)
+        } | {name: token for name, token in companions.added.items() if token >= self._own_size}
+        self._names = {token: name for name, token in specials.items()}
+        super().__init__(source, max(self._own_size, max(self._names, default=0) + 1), specials)
+
+        self.dummy_prefix = "".join(library.EncodeAsPieces("a")).startswith(_SPACE_MARK)
+        self.start_token = specials.get(companions.start_name or "", library.bos_id())
+        self.end_token = specials.get(companions.end_name or "", library.eos_id())
+        if self.start_token < 0:
+            self.start_token = None
+        elif companions.adds_start:
+            self.added_before = [self.start_token]
+        if self.end_token < 0:
+            self.end_token = None
+        elif companions.adds_end:
+            self.added_after = [self.end_token]
+
+    def _encode(self, text: str, first: bool) -> list[int]:
+        return list(self._library.EncodeAsIds(text))
+
+    def _entry(self, name: str) -> int | None:
+        token: int = self._library.PieceToId(name)
+        return None if self._library.IsUnknown(token) else token
+
+    def _piece(self, token: int) -> bytes:
+        if token in self._names or token >= self._own_size:
+            return self._names.get(token, "").encode()
+        entry: str = self._library.IdToPiece(token)
+        if self._library.IsByte(token):  # spelled <0x41>
+            return bytes.fromhex(entry[3:5])
+        return entry.replace(_SPACE_MARK, " ").encode()

@@ -1,0 +1,60 @@
+"""Templates: text around `{prompt}`, in which special tokens are recognised."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+from dunnock.errors import DunnockError, shown
+from dunnock.text.tokenizer import Tokenizer, check_text
+
+PROMPT = "{prompt}"
+_ID = re.compile(r"\{id:([0-9]{1,18})\}")
+
+
+class Template:
+    def __init__(self, text: str, tokenizer: Tokenizer, vocabulary: int) -> None:
+        if PROMPT not in text:
+            raise DunnockError(
+                f"The template {shown(text)} has no {PROMPT}, so the prompt would be lost. "
+                "Write it where the prompt belongs."
+            )
+        self._tokenizer = tokenizer
+        self._parts: list[int | str] = []  # special tokens, and the text between them
+        names = sorted(filter(None, tokenizer.specials), key=len, reverse=True)
+        marks = "|".join([re.escape(PROMPT), r"\{id:[^}]*\}", *map(re.escape, names)])
+        for part in filter(None, re.split(f"({marks})", text)):
+            if part.startswith("{id:"):
+                if not (number := _ID.fullmatch(part)) or int(number[1]) >= vocabulary:
+                    raise DunnockError(
+                        f"The template has {shown(part)}, but ids run from 0 to {vocabulary - 1}."
+                    )
+                self._parts.append(int(number[1]))
+            else:
+                self._parts.append(tokenizer.specials.get(part, part))
+
+    @property
+    def is_continuation(self) -> bool:
+        """Whether the model simply carries on from the prompt."""
+        return list(itertools.dropwhile(lambda part: isinstance(part, int), self._parts)) == [
+            PROMPT
+        ]
+
+    def encode(self, prompt: str) -> list[int]:
+        """The prompt joins the text on either side before encoding, as it would in training."""
+        check_text(prompt)
+        ids: list[int] = []
+        for is_text, parts in itertools.groupby(self._parts, lambda part: isinstance(part, str)):
+            if is_text:
+                text = "".join(prompt if part == PROMPT else str(part) for part in parts)
+                opening = not ids or ids == self._tokenizer.added_before
+                ids += self._tokenizer.encode_part(text, first=opening)
+            else:
+                ids += map(int, parts)
+        return ids
+
+
+def around_prompt(before: Sequence[int], after: Sequence[int], tokenizer: Tokenizer) -> str:
+    """The template that puts these tokens around the prompt."""
+    names = {token: name for name, token in tokenizer.specials.items()}
+    start, end = ("".join(names.get(n, f"{{id:{n}}}") for n in ids) for ids in (before, after))
+    return start + PROMPT + end

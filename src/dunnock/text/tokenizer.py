@@ -1,0 +1,132 @@
+"""What every tokenizer offers."""
+
+import functools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+
+from dunnock.errors import DunnockError, listed, shown
+from dunnock.text.streams import ByteStream, TextStream, WindowStream
+
+
+def checked_ids(ids: object, size: int) -> list[int]:
+    """A sequence or array of token ids, as a list."""
+    values = ids.tolist() if hasattr(ids, "tolist") else ids
+    if isinstance(values, str | bytes | set | dict) or not isinstance(values, Iterable):
+        raise DunnockError(f"Expected a list of token ids, not {shown(ids)}.")
+    result = []
+    for value in values:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise DunnockError(f"Token ids are whole numbers in a flat list, not {shown(value)}.")
+        if not 0 <= (token := operator.index(value)) < size:
+            raise DunnockError(f"Token id {token} is out of range: ids run from 0 to {size - 1}.")
+        result.append(token)
+    return result
+
+
+def check_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise DunnockError(f"Expected text, not {shown(text)}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise DunnockError(
+            f"The text is not valid Unicode at character {error.start + 1}. Give it as UTF-8."
+        ) from None
+
+
+class Tokenizer(ABC):
+    """`encode`, `decode` and `token_id` are public; the rest is for Dunnock itself."""
+
+    def __init__(self, source: str, size: int, specials: dict[str, int]) -> None:
+        self.source = source
+        self.size = size
+        self.specials = specials  # by name; never recognised in plain text
+        self.added_before: list[int] = []  # what the tokenizer's makers put around a prompt
+        self.added_after: list[int] = []
+        self.start_token: int | None = None
+        self.end_token: int | None = None
+
+    def encode(self, text: str) -> list[int]:
+        """Plain text to ids, with nothing added. Names of special tokens are only text."""
+        return self.encode_part(text, first=True)
+
+    def encode_part(self, text: str, *, first: bool) -> list[int]:
+        """`first` is false for text that follows other text and a special token."""
+        check_text(text)
+        if unknown := [
+            character for character in dict.fromkeys(text) if not self._knows(character)
+        ]:
+            raise DunnockError(
+                f"The tokenizer ({self.source}) has no token for {listed(map(repr, unknown))}. "
+                "Remove or replace those characters."
+            )
+        return self._encode(text, first) if text else []
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Ids to text. Special tokens appear by name."""
+        return self._decode(checked_ids(ids, self.size))
+
+    def token_id(self, name: str) -> int:
+        """The id of a special token, a vocabulary entry, or text that is exactly one token."""
+        check_text(name)
+        if (token := self.specials.get(name, self._entry(name))) is not None:
+            return token
+        if len(ids := self.encode(name)) == 1:
+            return ids[0]
+        known = f" Its special tokens are {listed(self.specials)}." if self.specials else ""
+        raise DunnockError(f"{shown(name)} is not one token of this tokenizer.{known}")
+
+    def stream(self, prompt: Sequence[int] = ()) -> TextStream:
+        return WindowStream(self._decode, [token for token in prompt if token < self.size])
+
+    def _knows(self, character: str) -> bool:
+        """False if encoding would drop the character."""
+        return True
+
+    def _entry(self, name: str) -> int | None:
+        return None
+
+    @abstractmethod
+    def _encode(self, text: str, first: bool) -> list[int]: ...
+
+    @abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
+
+
+class PieceTokenizer(Tokenizer):
+    """One whose tokens stand for fixed bytes."""
+
+    dummy_prefix = False  # whether encoding puts a space before the text
+
+    @abstractmethod
+    def _piece(self, token: int) -> bytes: ...
+
+    @functools.cached_property
+    def piece(self) -> Callable[[int], bytes]:
+        """A token's bytes. A table of them all would take longer to build than a model to load."""
+        return functools.cache(lambda token: self._piece(token) if token < self.size else b"")
+
+    @functools.cached_property
+    def _special_ids(self) -> frozenset[int]:
+        return frozenset(self.specials.values())
+
+    def stream(self, prompt: Sequence[int] = ()) -> TextStream:
+        return ByteStream(self.piece, prompt, self._special_ids, self.dummy_prefix)
+
+    def _decode(self, ids: list[int]) -> str:
+        stream = self.stream()
+        return stream.push(ids) + stream.finish()
+
+
+class ByteTokenizer(PieceTokenizer):
+    """Each byte of the UTF-8 text is its own id."""
+
+    def __init__(self) -> None:
+        super().__init__("bytes", 256, {})
+
+    def _encode(self, text: str, first: bool) -> list[int]:
+        return list(text.encode())
+
+    def _piece(self, token: int) -> bytes:
+        return bytes([token])

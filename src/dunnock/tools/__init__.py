@@ -1,0 +1,1 @@
+"""Jobs that are done with a model."""
