@@ -24,10 +24,10 @@ target_compile_options(dunnock_options INTERFACE
   -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra
   $<$<BOOL:${DUNNOCK_WERROR}>:-Werror>)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   native/bindings/module.cpp
   native/bindings/runner.cpp
-  native/bindings/sampling.cpp
+  native/bindings/candidates.cpp
   native/bindings/weights.cpp
   native/cache.cpp
   native/isa.cpp
@@ -40,7 +40,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/runner/row_ops.cpp
   native/runner/runner.cpp
   native/runner/step.cpp
-  native/sampling.cpp)
+  native/candidates.cpp)
 target_link_libraries(_native PRIVATE dunnock_options Threads::Threads)
 
 # The one kernel source, over the given header of native/simd, with any further compiler flags.

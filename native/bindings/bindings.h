@@ -20,6 +20,6 @@ struct Isa {
 
 void bind_weights(nb::module_& module, nb::class_<Isa>& isa);
 void bind_runner(nb::module_& module);
-void bind_sampling(nb::class_<Isa>& isa);
+void bind_candidates(nb::module_& module, nb::class_<Isa>& isa);
 
 }  // namespace dunnock

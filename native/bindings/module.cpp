@@ -22,5 +22,5 @@ NB_MODULE(_native, module) {
 
   bind_weights(module, isa);
   bind_runner(module);
-  bind_sampling(isa);
+  bind_candidates(module, isa);
 }

@@ -17,7 +17,13 @@ namespace {
 using SpanTuple = std::tuple<std::vector<int32_t>, int, std::vector<int>, int, int>;
 using OptionalSlot = std::optional<Slot>;
 
-nb::list run(Runner& runner, Program& program, Cache& cache, std::vector<SpanTuple> tuples) {
+// A program, with the names of its outputs.
+struct NamedProgram : Program {
+  using Program::Program;
+  std::vector<nb::str> names;
+};
+
+nb::dict run(Runner& runner, NamedProgram& program, Cache& cache, std::vector<SpanTuple> tuples) {
   std::vector<Span> spans;
   spans.reserve(tuples.size());
   for (auto& [tokens, start, pages, wanted, two_way] : tuples) {
@@ -28,13 +34,18 @@ nb::list run(Runner& runner, Program& program, Cache& cache, std::vector<SpanTup
     const nb::gil_scoped_release released;
     outputs = runner.run(program, cache, spans);
   }
-  nb::list arrays;
-  for (Output& output : outputs) {
-    const nb::capsule owner(output.data.get(), [](void* data) noexcept { Output::Free()(data); });
-    arrays.append(nb::ndarray<nb::numpy, float>(output.data.release(), {output.rows, output.width},
-                                                owner, {static_cast<int64_t>(output.stride), 1}));
-  }
-  return arrays;
+  nb::dict named;
+  for (size_t i = 0; i < outputs.size(); ++i) named[program.names[i]] = std::move(outputs[i]);
+  return named;
+}
+
+// NumPy's array protocol. The array keeps the output alive.
+nb::object as_array(nb::pointer_and_handle<Output> self, nb::handle dtype, nb::handle copy) {
+  using namespace nb::literals;
+  const Output& output = *self.p;
+  nb::ndarray<nb::numpy, float> view(output.data.get(), {output.rows, output.width}, self.h,
+                                     {static_cast<int64_t>(output.stride), 1});
+  return nb::module_::import_("numpy").attr("array")(view, dtype, "copy"_a = copy);
 }
 
 void bind_enums(nb::module_& module) {
@@ -61,25 +72,31 @@ void bind_enums(nb::module_& module) {
 // Each method appends one op, and ends with its `wanted_only` flag.
 void bind_program(nb::module_& module) {
   using namespace nb::literals;
-  nb::class_<Program>(module, "Program")
-      .def("__init__", [](Program* self, const Isa& isa,
-                          const Layout& layout) { new (self) Program(isa.kernels, layout); })
+  nb::class_<NamedProgram>(module, "Program")
+      .def("__init__", [](NamedProgram* self, const Isa& isa,
+                          const Layout& layout) { new (self) NamedProgram(isa.kernels, layout); })
       .def("constant",
-           [](Program& self, InputArray<float, 1> values) {
+           [](NamedProgram& self, InputArray<float, 1> values) {
              return self.add_constant({values.data(), values.size()});
            })
-      .def("output", &Program::add_output)
-      .def("input", [](Program& self, Source source, Slot output,
+      .def("output",
+           [](NamedProgram& self, nb::str name, int width) {
+             const Slot slot = self.add_output(width);
+             self.names.push_back(name);
+             return slot;
+           })
+      .def("input", [](NamedProgram& self, Source source, Slot output,
                        bool wanted_only) { self.add(make_input(source, output), wanted_only); })
       .def("lookup",
-           [](Program& self, std::shared_ptr<Matrix> table, Slot index, Slot output,
+           [](NamedProgram& self, std::shared_ptr<Matrix> table, Slot index, Slot output,
               bool wanted_only) { self.add(make_lookup(table, index, output), wanted_only); })
       .def("gather",
-           [](Program& self, Slot input, std::vector<int> indices, Slot output, bool wanted_only) {
+           [](NamedProgram& self, Slot input, std::vector<int> indices, Slot output,
+              bool wanted_only) {
              self.add(make_gather(input, std::move(indices), output), wanted_only);
            })
       .def("map",
-           [](Program& self, std::vector<Slot> inputs,
+           [](NamedProgram& self, std::vector<Slot> inputs,
               const std::vector<std::tuple<Function, int, int>>& tuples, Slot output,
               bool wanted_only) {
              std::vector<Instruction> program;
@@ -88,35 +105,35 @@ void bind_program(nb::module_& module) {
            })
       .def(
           "norm",
-          [](Program& self, Slot input, int size, bool centred, float epsilon, OptionalSlot gain,
-             OptionalSlot bias, Slot output, bool wanted_only) {
+          [](NamedProgram& self, Slot input, int size, bool centred, float epsilon,
+             OptionalSlot gain, OptionalSlot bias, Slot output, bool wanted_only) {
             self.add(make_norm(input, size, centred, epsilon, gain, bias, output), wanted_only);
           },
           "input"_a, "size"_a, "centred"_a, "epsilon"_a, "gain"_a.none(), "bias"_a.none(),
           "output"_a, "wanted_only"_a)
       .def("rope",
-           [](Program& self, Slot input, int head_size, bool adjacent, Slot cos, Slot sin,
+           [](NamedProgram& self, Slot input, int head_size, bool adjacent, Slot cos, Slot sin,
               Slot output, bool wanted_only) {
              self.add(make_rope(input, head_size, adjacent, cos, sin, output), wanted_only);
            })
       .def("round",
-           [](Program& self, Slot input, Slot output, bool wanted_only) {
+           [](NamedProgram& self, Slot input, Slot output, bool wanted_only) {
              self.add(make_round(self.kernels(), input, output), wanted_only);
            })
       .def(
           "linear",
-          [](Program& self, std::shared_ptr<Matrix> matrix, Slot input, OptionalSlot kept_input,
-             OptionalSlot bias, Slot output, bool wanted_only) {
+          [](NamedProgram& self, std::shared_ptr<Matrix> matrix, Slot input,
+             OptionalSlot kept_input, OptionalSlot bias, Slot output, bool wanted_only) {
             self.add(make_linear(self.kernels(), matrix, input, kept_input, bias, output),
                      wanted_only);
           },
           "matrix"_a, "input"_a, "kept_input"_a.none(), "bias"_a.none(), "output"_a,
           "wanted_only"_a)
       .def("remember",
-           [](Program& self, int channel, Slot keys, Slot values) {
+           [](NamedProgram& self, int channel, Slot keys, Slot values) {
              self.add(make_remember(self.layout(), channel, keys, values), false);
            })
-      .def("attention", [](Program& self, int channel, Slot queries, float scale, int window,
+      .def("attention", [](NamedProgram& self, int channel, Slot queries, float scale, int window,
                            Slot output, bool wanted_only) {
         self.add(make_attention(self.layout(), channel, queries, scale, window, output),
                  wanted_only);
@@ -126,6 +143,7 @@ void bind_program(nb::module_& module) {
 }  // namespace
 
 void bind_runner(nb::module_& module) {
+  using namespace nb::literals;
   module.attr("FRAME") = kFrame;
   bind_enums(module);
 
@@ -147,6 +165,9 @@ void bind_runner(nb::module_& module) {
            });
 
   nb::class_<Cache>(module, "Cache").def(nb::init<Layout, int>());
+
+  nb::class_<Output>(module, "Output")
+      .def("__array__", as_array, "dtype"_a = nb::none(), "copy"_a = nb::none());
 
   bind_program(module);
 

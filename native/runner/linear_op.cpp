@@ -18,6 +18,8 @@ class Linear : public BatchOp {
   Linear(std::shared_ptr<const Matrix> matrix, Slot input, std::optional<Slot> kept_input,
          std::optional<Slot> bias, Slot output)
       : matrix_(std::move(matrix)),
+        product_(matrix_->product()),
+        panels_(matrix_->panels()),
         input_(input),
         kept_input_(kept_input),
         bias_(bias),
@@ -33,9 +35,10 @@ class Linear : public BatchOp {
   // Each thread owns a run of panels, which it reads as kStreams streams. A task takes the next
   // panel of each stream, for one block of rows.
   void run(Step& step, int rows) const override {
-    const int panels = matrix_->panels();
+    const int panels = panels_;
     // Loading a weight costs about as much as using it for two more rows.
-    const int threads = std::min(panels, step.threads_for(matrix_->bytes() * (rows + 2.0) / 3));
+    const int threads =
+        std::min(panels, step.threads_for(panels * product_.panel_bytes * (rows + 2.0) / 3));
     const int steps = divide_up(divide_up(panels, threads), kStreams);
     const int block_rows = rows_per_block(rows);
     const int tasks_per_thread = steps * divide_up(rows, block_rows);
@@ -47,8 +50,7 @@ class Linear : public BatchOp {
       const int first_row = own_task / steps * block_rows;
       if (first >= end) return;
 
-      const auto multiply = [&](const Matrix& matrix, Slot input, std::optional<Slot> addend) {
-        Product product = matrix.product();
+      const auto multiply = [&](Product product, Slot input, std::optional<Slot> addend) {
         product.first_panel = first;
         product.panel_count = divide_up(end - first, steps);
         product.spacing = steps;
@@ -63,8 +65,8 @@ class Linear : public BatchOp {
         }
         step.kernels.multiply(product);
       };
-      if (kept_input_) multiply(*matrix_->kept().values, *kept_input_, bias_);
-      multiply(*matrix_, input_, kept_input_ ? output_ : bias_);
+      if (kept_input_) multiply(matrix_->kept().values->product(), *kept_input_, bias_);
+      multiply(product_, input_, kept_input_ ? output_ : bias_);
     });
   }
 
@@ -75,6 +77,8 @@ class Linear : public BatchOp {
   }
 
   std::shared_ptr<const Matrix> matrix_;
+  Product product_;  // copied from the matrix, which would be one more cache miss
+  int panels_;
   Slot input_;
   std::optional<Slot> kept_input_, bias_;
   Slot output_;

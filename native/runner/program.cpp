@@ -9,6 +9,14 @@ namespace dunnock {
 namespace {
 constexpr size_t kLineFloats = 16;
 constexpr int kTasksPerThread = 4;  // enough to even out, and few enough to keep rows together
+constexpr size_t kMostFetchedConstants = 2048;
+constexpr size_t kOpBytes = 256;  // about the largest
+
+void prefetch_bytes(const void* start, size_t count) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(start);
+  for (size_t i = 0; i < count; i += 64) __builtin_prefetch(reinterpret_cast<void*>(address + i));
+}
+
 }  // namespace
 
 Program::Program(const Kernels& kernels, Layout layout)
@@ -54,6 +62,13 @@ void Program::admit(const Op& op, bool wanted_only) {
       if (slot.space != kFrame) continue;
       frame_floats_ = std::max<size_t>(frame_floats_, slot.offset + slot.width);
     }
+  }
+  Stage& stage = open_stage();
+  for (Slot slot : needs.reads) {
+    if (slot.space != kConstants) continue;
+    if (stage.constants_end == 0) stage.constants_begin = slot.offset;
+    stage.constants_end =
+        std::min(size_t(slot.offset) + slot.width, stage.constants_begin + kMostFetchedConstants);
   }
   scratch_ = std::max(scratch_, needs.scratch);
   scratch_per_position_ = std::max(scratch_per_position_, needs.scratch_per_position);
@@ -104,8 +119,24 @@ void Program::run_row_ops(const Stage& stage, Step& step) {
   });
 }
 
+// The weights of one step push the program itself out of the caches. Met one by one, those misses
+// would stall every thread for a twentieth of a decode step.
+void Program::prefetch(size_t index) const {
+  if (index >= stages_.size()) return;
+  const Stage& stage = stages_[index];
+  for (const auto& [op, wanted_only] : stage.row_ops) prefetch_bytes(op.get(), kOpBytes);
+  prefetch_bytes(stage.batch_op.op.get(), kOpBytes);
+  for (size_t i = stage.constants_begin; i < stage.constants_end; i += kLineFloats) {
+    __builtin_prefetch(&constants_[i]);
+  }
+  if (index + 1 < stages_.size()) prefetch_bytes(stages_[index + 1].row_ops.data(), 128);
+  prefetch_bytes(&stage + 1, 3 * sizeof stage);
+}
+
 void Program::run(Step& step) const {
-  for (const Stage& stage : stages_) {
+  for (size_t index = 0; index < stages_.size(); ++index) {
+    const Stage& stage = stages_[index];
+    prefetch(index + 1);
     run_row_ops(stage, step);
     const auto& [op, wanted_only] = stage.batch_op;
     if (const int rows = step.rows.count(wanted_only); op && rows > 0) op->run(step, rows);

@@ -42,11 +42,13 @@ class Program {
     std::vector<Scoped<RowOp>> row_ops;
     double work_per_row = 0, work_per_wanted_row = 0;
     Scoped<BatchOp> batch_op;
+    size_t constants_begin = 0, constants_end = 0;  // the first few that its ops read
   };
 
   void admit(const Op& op, bool wanted_only);
   void check(Slot slot, bool written, bool wanted_only) const;
   Stage& open_stage();
+  void prefetch(size_t stage) const;
   static void run_row_ops(const Stage& stage, Step& step);
 
   const Kernels& kernels_;

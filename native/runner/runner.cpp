@@ -13,8 +13,9 @@ namespace {
 constexpr int kMostThreads = 1024;
 
 Output new_output(size_t rows, int width) {
-  // Whole panels, so that a linear can write straight into it.
-  const size_t stride = round_up(width, kWidestPanel);
+  // Whole panels, so that a linear can write straight into it, and then an odd number of cache
+  // lines, so that the rows of a tile fall in different cache sets.
+  const size_t stride = round_up(width, kWidestPanel) + 16;
   void* data = std::aligned_alloc(64, std::max<size_t>(rows, 1) * stride * sizeof(float));
   if (!data) throw std::bad_alloc();
   return {std::unique_ptr<float, Output::Free>(static_cast<float*>(data)), rows, size_t(width),

@@ -45,22 +45,30 @@ class Isa:
         """The floats of a frame that a rounded input takes."""
     def activation_limit(self, columns: int, /) -> int:
         """The integer that a row's largest activation is rounded to."""
-    def log_sum_exp(self, logits: NDArray[np.float32], /) -> float:
-        """Not finite if any logit is NaN or +inf, or if all are -inf."""
-    def top_k(
-        self, logits: NDArray[np.float32], k: int, /
-    ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        """Indices and values, best first and the lower index first among equals; never -inf."""
-    def draw(
-        self,
-        ids: NDArray[np.int32] | None,
-        logits: NDArray[np.float32],
-        temperature: float,
-        seed: int,
-        sample: int,
-        step: int,
-    ) -> int:
-        """A Gumbel-max draw, or -1 if every logit is -inf."""
+    def log_sum_exp(self, logits: NDArray[np.float32], /) -> float: ...
+
+class Output:
+    """float32 `[rows, width]`. It becomes an array only on demand, which costs microseconds."""
+
+    def __array__(self, dtype: None = None, copy: bool | None = None) -> NDArray[np.float32]: ...
+
+class Candidates:
+    """The tokens still in the running at one step. `native/candidates.h` says more."""
+
+    def __init__(self, isa: Isa, vocabulary: int, temperature: float, /) -> None: ...
+    def reset(self, logits: Output | NDArray[np.float32], row: int, /) -> bool:
+        """Start from the first `vocabulary` logits of a row. False if they are not sound."""
+    def replace(self, logits: NDArray[np.float32], /) -> None: ...
+    def keep_best(self, count: int, /) -> None: ...
+    def draw(self, seed: int, sample: int, step: int, /) -> int: ...
+    def logprob(self, token: int, /) -> float: ...
+    def ids(self) -> NDArray[np.int32]:
+        """A copy."""
+    def logits(self) -> NDArray[np.float32]:
+        """A copy, not yet divided by the temperature."""
+    def __len__(self) -> int: ...
+    @property
+    def temperature(self) -> float: ...
 
 class Matrix:
     def __init__(
@@ -98,7 +106,7 @@ class Program:
 
     def __init__(self, isa: Isa, layout: Layout, /) -> None: ...
     def constant(self, values: NDArray[np.float32], /) -> Slot: ...
-    def output(self, width: int, /) -> Slot: ...
+    def output(self, name: str, width: int, /) -> Slot: ...
     def input(self, source: Source, output: Slot, wanted_only: bool, /) -> None: ...
     def lookup(self, table: Matrix, index: Slot, output: Slot, wanted_only: bool, /) -> None: ...
     def gather(
@@ -164,5 +172,5 @@ class Runner:
         cache: Cache,
         spans: Sequence[tuple[Sequence[int], int, Sequence[int], int, int]],
         /,
-    ) -> list[NDArray[np.float32]]: ...
+    ) -> dict[str, Output]: ...
     def copy_page(self, cache: Cache, source: int, target: int, /) -> None: ...

@@ -2,19 +2,29 @@
 
 import weakref
 from collections import defaultdict
-from typing import Any, assert_never
+from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dunnock.backends.protocol import Outputs, Span
+from dunnock.dtypes import to_float32
 from dunnock.plan import PAGE_POSITIONS, Floats, Layout, Matrix, Plan, Value, ops
-from dunnock.plan.weights import Int8Rows, rotate, unrotate
+from dunnock.plan.weights import rotate, unrotate
 
 Array = NDArray[Any]
 # Page number to, for each channel, keys and values of [positions, heads, size].
 Cache = dict[int, list[tuple[Array, Array]]]
-Weights = Array | Int8Rows
+
+
+class _Rounded(NamedTuple):
+    codes: Array
+    scales: Array
+    kept: Array
+    kept_columns: tuple[int, ...]
+
+
+Weights = Array | _Rounded
 
 
 class NumpyBackend:
@@ -45,7 +55,7 @@ class NumpyBackend:
             results = [self._run_span(program, cache, span) for span in step]
         return {name: np.concatenate([each[name] for each in results]) for name in program.outputs}
 
-    def _run_span(self, plan: Plan, cache: Cache, span: Span) -> Outputs:
+    def _run_span(self, plan: Plan, cache: Cache, span: Span) -> dict[str, Array]:
         tokens, _, _, wanted, _ = span
         arrays: dict[Value, Array] = {}  # [rows, *shape]
         for value in plan.values:
@@ -65,9 +75,9 @@ class NumpyBackend:
             case ops.Constant():
                 return op.array
             case ops.Lookup():
-                return _lookup(op.matrix, self._weights[op.matrix], operands[0])
+                return _lookup(self._weights[op.matrix], value.size, operands[0])
             case ops.Linear():
-                product = _product(op.matrix, self._weights[op.matrix], operands[0])
+                product = _product(self._weights[op.matrix], operands[0])
                 return product if op.bias is None else product + op.bias
             case ops.Map():
                 rank = 1 + len(value.shape)  # new axes go after the rows
@@ -90,29 +100,29 @@ class NumpyBackend:
 
 def _read_whole(matrix: Matrix) -> Weights:
     if isinstance(matrix, Floats):
-        return matrix.read(0, matrix.shape[0]).astype(np.float32)
+        return to_float32(matrix.read(0, matrix.shape[0]))
     codes, scales, kept = matrix.read(0, matrix.shape[0])
-    return Int8Rows(codes, scales, kept.astype(np.float32))
+    return _Rounded(codes, scales, to_float32(kept), matrix.kept_columns)
 
 
-def _lookup(matrix: Matrix, weights: Weights, indices: Array) -> Array:
-    if isinstance(matrix, Floats) or not isinstance(weights, Int8Rows):
-        return np.take(np.asarray(weights), indices, axis=0)
-    rows = unrotate(weights.codes[indices] * weights.scales[indices, None], matrix.shape[1])
-    rows[:, matrix.kept_columns] += weights.kept[indices]
+def _lookup(weights: Weights, columns: int, indices: Array) -> Array:
+    if not isinstance(weights, _Rounded):
+        return np.asarray(weights[indices])
+    rows = unrotate(weights.codes[indices] * weights.scales[indices, None], columns)
+    rows[:, weights.kept_columns] += weights.kept[indices]
     return rows
 
 
-def _product(matrix: Matrix, weights: Weights, x: Array) -> Array:
-    if isinstance(matrix, Floats) or not isinstance(weights, Int8Rows):
-        return np.asarray(x @ np.asarray(weights).T)
+def _product(weights: Weights, x: Array) -> Array:
+    if not isinstance(weights, _Rounded):
+        return np.asarray(x @ weights.T)
     rest = x.copy()
-    rest[:, matrix.kept_columns] = 0
+    rest[:, weights.kept_columns] = 0
     rest = rotate(rest)
     # The coarsest rounding that the format allows, which is what AVX-512 does.
     unit = np.maximum(np.abs(rest).max(axis=1, keepdims=True), 1e-30) / 127
     product = np.rint(rest / unit) @ weights.codes.T * unit * weights.scales
-    return np.asarray(product + x[:, matrix.kept_columns] @ weights.kept.T)
+    return np.asarray(product + x[:, weights.kept_columns] @ weights.kept.T)
 
 
 def _norm(op: ops.Norm, x: Array) -> Array:

@@ -1,10 +1,12 @@
 """What the engine asks of a back end."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dunnock import _native
 from dunnock.plan import PAGE_POSITIONS, Layout, Plan
 
 __all__ = ["PAGE_POSITIONS", "Backend", "Outputs", "Span"]
@@ -17,8 +19,8 @@ Span = tuple[list[int], int, list[int], int, int]
 because one is made for every token that is generated.
 """
 
-Outputs = dict[str, NDArray[np.float32]]
-"""Each output of a plan, as `[wanted rows, size]`, span after span."""
+Outputs = Mapping[str, _native.Output | NDArray[np.float32]]
+"""Each output of a plan, as `[wanted rows, size]`, span after span. `np.asarray` takes either."""
 
 
 class Backend(Protocol):
@@ -33,7 +35,7 @@ class Backend(Protocol):
     def new_cache(self, layout: Layout, pages: int) -> Any:
         """A cache that takes memory only for the pages that get used."""
 
-    def run(self, program: Any, cache: Any, step: list[Span]) -> Outputs:
+    def run(self, program: Any, cache: Any, step: list[Span], /) -> Outputs:
         """Prefill, decode and any mix of them. Running a step twice does no harm."""
 
-    def copy_page(self, cache: Any, source: int, target: int) -> None: ...
+    def copy_page(self, cache: Any, source: int, target: int, /) -> None: ...

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.checkpoints.tensor import BFLOAT16, Tensor, in_file
+from dunnock.checkpoints.tensor import Tensor, in_file
 from dunnock.checkpoints.weight_file import WeightFile
+from dunnock.dtypes import BFLOAT16
 from dunnock.errors import DunnockError
 
 _DTYPES: dict[str, Any] = {

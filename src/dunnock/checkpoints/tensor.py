@@ -5,13 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from dunnock.checkpoints.weight_file import WeightFile
-
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+from dunnock.dtypes import to_float32
 
 
 @dataclass(frozen=True)
@@ -35,11 +33,11 @@ class Tensor:
         """Of a matrix. Any of its rows costs a read of the whole."""
         return Tensor(self.shape[::-1], self.dtype, lambda start, stop: self.read().T[start:stop])
 
-    def astype(self, dtype: DTypeLike) -> "Tensor":
+    def in_float32(self) -> "Tensor":
         return Tensor(
             self.shape,
-            np.dtype(dtype),
-            lambda start, stop: self._read_rows(start, stop).astype(dtype),
+            np.dtype(np.float32),
+            lambda start, stop: to_float32(self._read_rows(start, stop)),
         )
 
 

@@ -10,9 +10,9 @@ from dunnock.decoding.results import (
     Timing,
     TokenLogprob,
 )
-from dunnock.decoding.sampler import Sampler, log_total
+from dunnock.decoding.sampler import Sampler
 from dunnock.decoding.speaker import Speaker, Task
-from dunnock.decoding.truncation import Logits
+from dunnock.engine import Feed
 from dunnock.text import StopStrings
 
 
@@ -31,7 +31,6 @@ class Continuation:
         options = task.options
         self.sample = sample
         self._task = task
-        self._isa = speaker.isa
         self._sampler = Sampler(
             speaker.isa,
             options,
@@ -41,6 +40,7 @@ class Continuation:
             bans=task.bans,
             vocabulary=speaker.vocabulary,
         )
+        self._candidates = self._sampler.candidates
         self._limit, self._reason_at_limit = token_limit(speaker, task)
         self._stop_tokens = task.stop_tokens
         self._stream = speaker.tokenizer.stream(task.prompt)
@@ -55,18 +55,17 @@ class Continuation:
         self._logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
         self.finish_reason: FinishReason | None = None if self._limit else self._reason_at_limit
 
-    def advance(self, logits: Logits) -> int | None:
-        """The next token to feed, or None once `finish_reason` is set."""
-        total = log_total(self._isa, logits)
-        token = self._sampler.choose(logits)
-        logprob = logits.item(token) - total
+    def advance(self, fed: Feed) -> int | None:
+        """From a feed's logits, the next token to feed, or None once `finish_reason` is set."""
+        token = self._sampler.choose(fed.outputs["logits"], fed.row)
+        logprob = self._candidates.logprob(token)
         self._score += logprob
         if token in self._stop_tokens:
             self.finish_reason = "stop"
             return None
         self._tokens.append(token)
         if self._logprobs is not None:
-            self._logprobs.append(TokenLogprob(token, logprob, self._alternatives(logits, total)))
+            self._logprobs.append(TokenLogprob(token, logprob, self._alternatives(fed)))
         if self._watched and self._show(self._stream.push((token,))):
             return None
         if len(self._tokens) == self._limit:
@@ -74,12 +73,13 @@ class Continuation:
             return None
         return token
 
-    def _alternatives(self, logits: Logits, total: float) -> list[Alternative]:
+    def _alternatives(self, fed: Feed) -> list[Alternative]:
         if not (count := self._task.options.logprobs):
             return []
-        ids, best = self._isa.top_k(logits, min(count, len(logits)))
-        pairs = zip(ids.tolist(), best.tolist(), strict=True)
-        return [Alternative(token, logit - total) for token, logit in pairs]
+        candidates = self._candidates
+        candidates.reset(fed.outputs["logits"], fed.row)
+        candidates.keep_best(min(count, len(candidates)))
+        return [Alternative(each, candidates.logprob(each)) for each in candidates.ids().tolist()]
 
     def _show(self, text: str) -> bool:
         """Passes on what is safe of this text, and says whether a stop string has ended it."""

@@ -1,28 +1,23 @@
-"""From a row of logits to a token: bans, penalty, temperature, top-k, top-p, min-p, draw."""
+"""From a row of logits to a token: penalty, bans, temperature, top-k, top-p, min-p, draw."""
 
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from dunnock._native import Isa
+from dunnock._native import Candidates, Isa, Output
 from dunnock.decoding import truncation
-from dunnock.decoding.truncation import Ids, Logits
 from dunnock.errors import DunnockError
 from dunnock.options import Options
+
+Logits = NDArray[np.float32]
+Stage = Callable[[Candidates, Any], None]
 
 # Beyond these a temperature makes no further difference, but could overflow.
 _COLDEST, _HOTTEST = 1e-20, 1e20
 _LARGEST_LOGIT = float(np.finfo(np.float32).max) / 4
-
-
-def log_total(isa: Isa, logits: Logits) -> float:
-    """What turns logits into log-probabilities. It is also the check that they are sound."""
-    total = isa.log_sum_exp(logits)
-    if not math.isfinite(total):
-        raise unsound_logits()
-    return total
 
 
 def unsound_logits() -> DunnockError:
@@ -67,45 +62,50 @@ class Sampler:
         bans: Sequence[int],
         vocabulary: int,
     ) -> None:
-        self._draw = isa.draw
+        temperature = min(max(options.temperature, _COLDEST), _HOTTEST)
+        self.candidates = Candidates(isa, vocabulary, temperature)
         self._seed, self._sample, self._step = seed, sample, 0
-        self._bans = np.array(bans, np.intp) if bans else None
         self._penalty = None
         if options.repetition_penalty != 1:
             self._penalty = RepetitionPenalty(options.repetition_penalty, prompt, vocabulary)
-        self._temperature = min(max(options.temperature, _COLDEST), _HOTTEST)
-        stages = [
-            (truncation.top_k, options.top_k, options.top_k > 0),
-            (truncation.top_p, options.top_p, options.top_p < 1),
-            (truncation.min_p, options.min_p, options.min_p > 0),
+        greedy = options.temperature == 0
+        top_k = 1 if greedy else min(options.top_k, vocabulary)
+        stages: list[tuple[Stage, Any, object]] = [  # each with its setting, and whether it is on
+            (_penalise, self._penalty, self._penalty),
+            (_ban, np.array(bans, np.intp), bans),
+            (Candidates.keep_best, top_k, top_k > 0),
+            (
+                functools.partial(truncation.top_p, isa),
+                options.top_p,
+                options.top_p < 1 and not greedy,
+            ),
+            (truncation.min_p, options.min_p, options.min_p > 0 and not greedy),
         ]
-        if options.temperature == 0:
-            stages = [(truncation.top_k, 1, True)]
-        self._stages = [
-            functools.partial(stage, isa, setting, self._temperature)  # type: ignore[arg-type]
-            for stage, setting, on in stages
-            if on
-        ]
+        self._stages = [(stage, setting) for stage, setting, on in stages if on]
 
-    def choose(self, logits: Logits) -> int:
-        """`logits` are finite or -inf, and are left as they are."""
-        if self._bans is not None or self._penalty:
-            logits = self._adjusted(logits)
-        ids: Ids = None
-        for stage in self._stages:
-            ids, logits = stage(ids, logits)
-        token = self._draw(ids, logits, self._temperature, self._seed, self._sample, self._step)
+    def choose(self, logits: Output | Logits, row: int) -> int:
+        """Afterwards, `candidates` holds the tokens that the draw was among."""
+        candidates = self.candidates
+        if not candidates.reset(logits, row):
+            raise unsound_logits()
+        for stage, setting in self._stages:
+            stage(candidates, setting)
+        token = candidates.draw(self._seed, self._sample, self._step)
         self._step += 1
-        if self._penalty:
+        if self._penalty is not None:
             self._penalty.observe(token)
         return token
 
-    def _adjusted(self, logits: Logits) -> Logits:
-        logits = logits.copy()
-        if self._penalty:
-            self._penalty.apply(logits)
-        if self._bans is not None:
-            logits[self._bans] = -np.inf
-            if logits.max() == -np.inf:
-                raise DunnockError("ban_tokens leaves no token that the model can give. Ban fewer.")
-        return logits
+
+def _penalise(candidates: Candidates, penalty: RepetitionPenalty) -> None:
+    logits = candidates.logits()
+    penalty.apply(logits)
+    candidates.replace(logits)
+
+
+def _ban(candidates: Candidates, ids: NDArray[np.intp]) -> None:
+    logits = candidates.logits()
+    logits[ids] = -np.inf
+    if logits.max() == -np.inf:
+        raise DunnockError("ban_tokens leaves no token that the model can give. Ban fewer.")
+    candidates.replace(logits)

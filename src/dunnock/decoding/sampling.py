@@ -1,8 +1,7 @@
 """Sampling as a decoding method: prefill once, fork, and advance the samples together."""
 
-import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
 from dunnock.decoding.continuation import Continuation, token_limit
 from dunnock.decoding.results import Chunk, Completion, Timing
@@ -15,7 +14,6 @@ from dunnock.engine import (
     Job,
     Lease,
     Method,
-    Outputs,
     Sequence,
     pages_for,
 )
@@ -34,6 +32,7 @@ class Sampling:
         self._decode_started: float | None = None
         self._overflowed = False
         self._begun = 0
+        self._lanes: list[tuple[Continuation, Feed]] = []
         self._unfinished: dict[int, Continuation] = {}
         self._completions: dict[int, Completion] = {}
 
@@ -41,8 +40,10 @@ class Sampling:
         speaker.scheduler.check_room(shared + each)
         room = (speaker.scheduler.pool.limit - shared) // max(each, 1)
         # Samples that do not fit in the cache, or in a step, wait for earlier ones to end.
-        self._lanes = min(task.options.samples, MOST_SEQUENCES, room)
-        self.job = Job(self._run, shared + self._lanes * each, self._lanes, self._complete_all)
+        self._most_lanes = min(task.options.samples, MOST_SEQUENCES, room)
+        self.job = Job(
+            self._run, shared + self._most_lanes * each, self._most_lanes, self._complete_all
+        )
 
     @property
     def prefilled(self) -> int:
@@ -64,52 +65,56 @@ class Sampling:
         return pages_for(len(self.prompt)), each
 
     def _run(self, lease: Lease) -> Method:
-        samples, vocabulary = self._task.options.samples, self._speaker.vocabulary
-        context = self._window.context
         if not token_limit(self._speaker, self._task)[0]:
             return
         if len(self.prompt) < len(self._task.prompt):
             self._note_overflow()
         started = time.perf_counter()
-        prompt = self._prompt_sequence = lease.start()
-        (first,) = yield [Feed(prompt, self.prompt)]
+        self._prompt_sequence = lease.start()
+        prompt = Feed(self._prompt_sequence, self.prompt)
+        yield [prompt]
         self._decode_started = time.perf_counter()
         self._prefill_seconds = self._decode_started - started
 
-        # Each ready sample has logits to choose from. A new one has no sequence of its own yet.
-        ready: Iterable[tuple[Continuation, Feed | None, Outputs]] = ()
-        while True:
-            live: list[Continuation] = []
-            feeds: list[Feed] = []
-            if self._begun < samples:
-                ready = itertools.chain(ready, self._newcomers(live, first))
-            for continuation, fed, outputs in ready:
-                token = continuation.advance(outputs["logits"][0, :vocabulary])
-                if token is None:
-                    self._complete(continuation)
-                    if fed:
-                        lease.release(fed.sequence)
-                    continue
-                if fed:
-                    sequence = fed.sequence
-                else:
-                    sequence = prompt if self._begun == samples else lease.fork(prompt)
-                live.append(continuation)
-                if len(sequence.tokens) < context:
-                    feeds.append(Feed(sequence, [token]))
-                else:
-                    self._note_overflow()
-                    feeds.append(self._window.restart(lease, sequence, token))
-            if not live:
-                return
-            ready = zip(live, feeds, (yield feeds))  # noqa: B905
+        context = self._window.context
+        while lanes := self._fill_lanes(lease, prompt):
+            feeds = [feed for _, feed in lanes]
+            all_going = True
+            while all_going:
+                yield feeds
+                for continuation, feed in lanes:
+                    token = continuation.advance(feed)
+                    if token is None:
+                        self._complete(continuation)
+                        lease.release(feed.sequence)
+                        all_going = False
+                    elif len(feed.sequence.tokens) < context:
+                        feed.tokens = [token]
+                    else:
+                        self._restart(lease, feed, token)
 
-    def _newcomers(
-        self, live: list[Continuation], first: Outputs
-    ) -> Iterator[tuple[Continuation, None, Outputs]]:
-        """Further samples, for as long as `live` leaves a lane free."""
-        while self._begun < self._task.options.samples and len(live) < self._lanes:
-            yield self._begin(), None, first
+    def _fill_lanes(self, lease: Lease, prompt: Feed) -> list[tuple[Continuation, Feed]]:
+        """The samples that are still going, and as many new ones as there is room for."""
+        lanes = self._lanes = [lane for lane in self._lanes if not lane[0].finish_reason]
+        samples = self._task.options.samples
+        while self._begun < samples and len(lanes) < self._most_lanes:
+            continuation = self._begin()
+            if (token := continuation.advance(prompt)) is None:
+                self._complete(continuation)
+                continue
+            last = self._begun == samples
+            feed = Feed(prompt.sequence if last else lease.fork(prompt.sequence), [token])
+            if len(self.prompt) == self._window.context:
+                self._restart(lease, feed, token)
+            lanes.append((continuation, feed))
+        return lanes
+
+    def _restart(self, lease: Lease, feed: Feed, token: int) -> None:
+        """Replaces a full sequence. Positions begin again, so its cache cannot be kept."""
+        self._note_overflow()
+        feed.tokens = self._window.visible([*feed.sequence.tokens, token])
+        lease.release(feed.sequence)
+        feed.sequence = lease.start(reusable=False)
 
     def _note_overflow(self) -> None:
         if not self._overflowed and (message := self._window.notice(len(self._task.prompt))):

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dunnock.decoding.results import Score
-from dunnock.decoding.sampler import log_total
+from dunnock.decoding.sampler import unsound_logits
 from dunnock.decoding.speaker import Speaker
 from dunnock.engine import Feed, Job, Lease, Method, pages_for
 from dunnock.errors import DunnockError
@@ -56,9 +56,13 @@ def _read_logits(speaker: Speaker, ids: list[int], first: int, two_way: int, rea
         start = first
         while start < len(ids):
             stop = min(max(start + rows, two_way), len(ids))
-            (outputs,) = yield [Feed(sequence, ids[len(sequence.tokens) : stop], stop - start)]
-            logits = outputs["logits"][:, : speaker.vocabulary]
-            read(start, logits, [log_total(speaker.isa, row) for row in logits])
+            feed = Feed(sequence, ids[len(sequence.tokens) : stop], stop - start)
+            yield [feed]
+            logits = feed.output("logits")[:, : speaker.vocabulary]
+            totals = [speaker.isa.log_sum_exp(row) for row in logits]
+            if not np.isfinite(totals).all():
+                raise unsound_logits()
+            read(start, logits, totals)
             progress.reach(start := stop)
 
     job = Job(method, pages_for(len(ids)))

@@ -1,7 +1,5 @@
 """Keeping a growing text within the context: the three overflow modes."""
 
-from dunnock.engine import Feed, Lease, Sequence
-
 
 class Window:
     def __init__(self, context: int, overflow: str) -> None:
@@ -12,12 +10,6 @@ class Window:
     def visible(self, tokens: list[int]) -> list[int]:
         """The part of a text that the model is given."""
         return tokens if len(tokens) <= self.context else tokens[-self._size :]
-
-    def restart(self, lease: Lease, full: Sequence, token: int) -> Feed:
-        """Replaces a full sequence. Positions begin again, so its cache cannot be kept."""
-        tokens = self.visible([*full.tokens, token])
-        lease.release(full)
-        return Feed(lease.start(reusable=False), tokens)
 
     def notice(self, prompt_length: int) -> str | None:
         """Cropping a text as it grows is what was asked for, and needs no word."""

@@ -1,8 +1,11 @@
 """The one token loop.
 
-A decoding method is a generator: `outputs = yield [Feed(...), ...]`. The scheduler gathers the
-feeds of every running job into one step, cuts long ones into chunks, runs the step, and resumes
-each generator whose feeds are all done. It has no thread of its own: whoever waits, drives.
+A decoding method is a generator: it yields a list of feeds, and is resumed when they hold their
+outputs. The scheduler gathers the feeds of every running job into one step, cuts long ones into
+chunks, and runs the step. It has no thread of its own: whoever waits, drives.
+
+A step of a large model leaves the CPU's caches empty, and this code then runs several times slower
+than usual. So the path of a single token makes few calls and builds few objects.
 """
 
 import functools
@@ -10,6 +13,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dunnock.backends.protocol import PAGE_POSITIONS, Backend, Outputs, Span
 from dunnock.engine.pages import PagePool
@@ -27,16 +33,22 @@ _INTERRUPTED = "This request was interrupted. Send it again."
 class Feed:
     """Tokens to append to a sequence. The last `wanted` of them give outputs."""
 
-    __slots__ = ("outputs", "sequence", "tokens", "wanted")
-    outputs: Outputs  # set once no tokens are left
+    __slots__ = ("outputs", "row", "sequence", "tokens", "wanted")
+    # Once no tokens are left: the outputs of a whole step, and this feed's first row in them.
+    outputs: Outputs
+    row: int
 
     def __init__(self, sequence: Sequence, tokens: list[int], wanted: int = 1) -> None:
         self.sequence = sequence
         self.tokens = tokens
         self.wanted = wanted
 
+    def output(self, name: str) -> NDArray[np.float32]:
+        """`[wanted, size]`"""
+        return np.asarray(self.outputs[name])[self.row : self.row + self.wanted]
 
-Method = Generator[list[Feed], list[Outputs], None]
+
+Method = Generator[list[Feed], None, None]
 
 
 class Job:
@@ -72,11 +84,15 @@ class _Running:
         self.unfinished = 0
 
 
+_Part = tuple[_Running, Feed, list[int]]  # the tokens of a feed that are in this step
+_NO_TOKENS: list[int] = []
+
+
 class Scheduler:
     def __init__(self, backend: Backend, program: Any, cache: Any, pool: PagePool) -> None:
         self.pool = pool
         self.chunk_tokens = CHUNK_TOKENS
-        self._run = functools.partial(backend.run, program, cache)
+        self._run, self._program, self._cache = backend.run, program, cache
         self._copy_page = functools.partial(backend.copy_page, cache)
         # Any thread appends to these two. All else belongs to the holder of `_driving`.
         self._waiting: deque[Job] = deque()
@@ -147,19 +163,29 @@ class Scheduler:
             self._drop_cancelled()
         if self._waiting:
             self._admit()
-        spans, owners = self._gather()
+        spans, parts = self._gather()
         if not spans:
             return
         try:
             # Nothing is recorded until this returns, so Ctrl-C here leaves every job sound.
-            outputs = self._run(spans)
+            outputs = self._run(self._program, self._cache, spans)
         except Exception as error:
-            self._fail(owners, error)
+            self._fail(parts, error)
             return
         try:
-            self._deliver(spans, owners, outputs)
+            row = 0
+            for running, feed, tokens in parts:
+                feed.sequence.extend(tokens)
+                if tokens is not feed.tokens:
+                    feed.tokens = feed.tokens[len(tokens) :]
+                    continue
+                feed.tokens, feed.outputs, feed.row = _NO_TOKENS, outputs, row
+                row += feed.wanted
+                running.unfinished -= 1
+                if not running.unfinished:
+                    self._resume(running)
         except BaseException:
-            self._fail(owners, DunnockError(_INTERRUPTED))
+            self._fail(parts, DunnockError(_INTERRUPTED))
             raise
 
     def _drop_cancelled(self) -> None:
@@ -179,11 +205,11 @@ class Scheduler:
                 return
             running = self._running[job] = _Running(job, Lease(self.pool, self._copy_page))
             self._waiting.popleft()
-            self._resume(running, None)
+            self._resume(running)
 
-    def _gather(self) -> tuple[list[Span], list[tuple[_Running, Feed]]]:
+    def _gather(self) -> tuple[list[Span], list[_Part]]:
         spans: list[Span] = []
-        owners = []
+        parts = []
         budget = self.chunk_tokens
         for running in self._running.values():
             for feed in running.feeds:
@@ -194,10 +220,11 @@ class Scheduler:
                     tokens, wanted = self._next_chunk(feed, budget)
                     budget -= len(tokens)
                 start = len(sequence.tokens)
-                sequence.make_room(start + len(tokens))
+                if start + len(tokens) > len(sequence.pages) * PAGE_POSITIONS:
+                    sequence.make_room(start + len(tokens))
                 spans.append((tokens, start, sequence.pages, wanted, sequence.two_way))
-                owners.append((running, feed))
-        return spans, owners
+                parts.append((running, feed, tokens))
+        return spans, parts
 
     @staticmethod
     def _next_chunk(feed: Feed, budget: int) -> tuple[list[int], int]:
@@ -211,27 +238,9 @@ class Scheduler:
             return feed.tokens, feed.wanted
         return feed.tokens[:count], 0
 
-    def _deliver(
-        self, spans: list[Span], owners: list[tuple[_Running, Feed]], outputs: Outputs
-    ) -> None:
-        row = 0
-        for (tokens, _, _, wanted, _), (running, feed) in zip(spans, owners):  # noqa: B905
-            feed.sequence.extend(tokens)
-            feed.tokens = feed.tokens[len(tokens) :]
-            if feed.tokens:
-                continue
-            if len(spans) == 1:
-                feed.outputs = outputs
-            else:
-                feed.outputs = {name: array[row : row + wanted] for name, array in outputs.items()}
-                row += wanted
-            running.unfinished -= 1
-            if not running.unfinished:
-                self._resume(running, [each.outputs for each in running.feeds])
-
-    def _resume(self, running: _Running, outputs: list[Outputs] | None) -> None:
+    def _resume(self, running: _Running) -> None:
         try:
-            running.feeds = running.generator.send(outputs)  # type: ignore[arg-type]
+            running.feeds = next(running.generator)
             running.unfinished = len(running.feeds)
         except StopIteration:
             self._finish(running.job)
@@ -241,12 +250,12 @@ class Scheduler:
             self._finish(running.job, DunnockError(_INTERRUPTED))
             raise
 
-    def _fail(self, owners: list[tuple[_Running, Feed]], error: Exception) -> None:
+    def _fail(self, parts: list[_Part], error: Exception) -> None:
         if isinstance(error, MemoryError):
             error = DunnockError(
                 "There is not enough memory for this step. Lower cache_mb, or use bits=8."
             )
-        for running, _ in owners:
+        for running, _, _ in parts:
             self._finish(running.job, error)
 
     def _finish(self, job: Job, error: BaseException | None = None) -> None:

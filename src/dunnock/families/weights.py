@@ -5,13 +5,12 @@ import re
 import numpy as np
 
 from dunnock.checkpoints import Checkpoint, Tensor
-from dunnock.checkpoints.tensor import BFLOAT16
+from dunnock.dtypes import WEIGHT_DTYPES, to_float32
 from dunnock.errors import DunnockError, listed
 from dunnock.plan import Floats, Value, linear
 from dunnock.plan.ops import Vector
 
 _WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+")  # torch.compile, DistributedDataParallel
-_RUNNABLE = (np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
 _MOST_MISSING = 200
 _COMPARED_ROWS = 1024
 
@@ -47,8 +46,8 @@ class Weights:
                 f"call for {list(shape)}. Check that the settings belong to these weights."
             )
         if tensor.dtype == np.float64:
-            tensor = tensor.astype(np.float32)
-        if tensor.dtype not in _RUNNABLE:
+            tensor = tensor.in_float32()
+        if tensor.dtype not in WEIGHT_DTYPES:
             raise DunnockError(
                 f"{name} in {self._path} is {tensor.dtype}. Use a copy of the model in float32, "
                 "float16 or bfloat16; --bits 8 narrows it at load."
@@ -59,7 +58,7 @@ class Weights:
         return tensor
 
     def vector(self, name: str, size: int) -> Vector:
-        return np.asarray(self.tensor(name, size).read(), np.float32)
+        return to_float32(self.tensor(name, size).read())
 
     def matrix(self, name: str, rows: int, columns: int, *, transposed: bool = False) -> Floats:
         if transposed:

@@ -2,6 +2,8 @@
 
 import random
 
+import numpy as np
+
 from dunnock.backends.protocol import Backend
 from dunnock.engine import PagePool, Scheduler, pages_for
 from dunnock.errors import DunnockError
@@ -41,7 +43,7 @@ def at_8_bits(plan: Plan, backend: Backend, context: int) -> Plan:
     outputs = backend.run(
         backend.compile(probe), backend.new_cache(body.layout, len(pages)), [span]
     )
-    return int8.round_head(body, outputs["head_input"])
+    return int8.round_head(body, np.asarray(outputs["head_input"]))
 
 
 def new_scheduler(plan: Plan, backend: Backend, context: int, cache_mb: float | None) -> Scheduler:

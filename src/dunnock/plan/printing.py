@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from dunnock.dtypes import name_of
 from dunnock.plan.graph import Plan
 from dunnock.plan.ops import Map
 from dunnock.plan.weights import Floats, Matrix
@@ -32,7 +33,7 @@ def describe(plan: Plan) -> str:
 
 def _setting(setting: object) -> str:
     if isinstance(setting, Floats | np.ndarray):
-        return f"{setting.dtype}{list(setting.shape)}"
+        return f"{name_of(setting.dtype)}{list(setting.shape)}"
     if isinstance(setting, Matrix):
         return f"{type(setting).__name__.lower()}{list(setting.shape)}"
     if isinstance(setting, tuple):

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dunnock import _native
+from dunnock.dtypes import name_of
 from dunnock.isa import chosen_isa
 from dunnock.plan import Floats, Int8, Matrix, Plan, Value
 from dunnock.plan.ops import Head, Input, Linear, Lookup
@@ -33,7 +34,7 @@ def rounded(matrix: Floats, kept_columns: Sequence[int] = ()) -> Int8:
             rows[:, kept_list] = 0
         codes = np.empty((len(rows), in_whole_blocks(rows.shape[1])), np.int8)
         scales = np.empty(len(rows), np.float32)
-        isa.round_weights(_native.Format[rows.dtype.name], rows.view(np.uint8), codes, scales)
+        isa.round_weights(_native.Format[name_of(rows.dtype)], rows.view(np.uint8), codes, scales)
         return Int8Rows(codes, scales, kept)
 
     return Int8(matrix.shape, read, tuple(kept_columns), matrix.dtype)

@@ -58,8 +58,8 @@ class _Lowering:
         attentions = [value for value in plan.values if isinstance(value.op, ops.Attention)]
         for_every_row = set(ancestry(port for each in attentions for port in each.operands[1:]))
         outputs: dict[Value, list[Slot]] = defaultdict(list)
-        for value in plan.outputs.values():
-            outputs[value].append(self.program.output(value.size))
+        for name, value in plan.outputs.items():
+            outputs[value].append(self.program.output(name, value.size))
         last_reader = {_owner(each): value for value in plan.values for each in value.operands}
 
         for value in plan.values:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from dunnock import _native
+from dunnock.dtypes import name_of
 from dunnock.errors import DunnockError
 from dunnock.notices import Progress
 from dunnock.plan import Floats, Matrix
@@ -44,14 +45,14 @@ def _allocate(matrix: Matrix, runner: _native.Runner) -> tuple[_native.Matrix, _
     """An empty native matrix, and a function that fills a range of its rows."""
     rows, columns = matrix.shape
     if isinstance(matrix, Floats):
-        floats = _native.Matrix(runner, _native.Format[matrix.dtype.name], rows, columns)
+        floats = _native.Matrix(runner, _native.Format[name_of(matrix.dtype)], rows, columns)
         return floats, lambda start, stop: floats.pack(
             start, matrix.read(start, stop).view(np.uint8)
         )
 
     kept = None
     if matrix.kept_columns:
-        kept_format = _native.Format[matrix.kept_dtype.name]
+        kept_format = _native.Format[name_of(matrix.kept_dtype)]
         kept = _native.Matrix(runner, kept_format, rows, len(matrix.kept_columns))
     codes = _native.Matrix(runner, _native.Format.int8, rows, columns, kept, matrix.kept_columns)
 
