@@ -24,7 +24,7 @@ target_compile_options(dunnock_options INTERFACE
   -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra
   $<$<BOOL:${DUNNOCK_WERROR}>:-Werror>)
 
-nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/bindings/module.cpp
   native/bindings/runner.cpp
   native/bindings/candidates.cpp

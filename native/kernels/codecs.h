@@ -24,9 +24,6 @@ struct FloatCodec {
   // Where a row of the panel lies within each step.
   static constexpr int place(int row) { return row; }
   static DUNNOCK_INLINE Floats splat_input(const float* input) { return splat(*input); }
-  static DUNNOCK_INLINE Floats add_product(Floats weights, Floats input, Floats sum) {
-    return multiply_add(weights, input, sum);
-  }
 };
 
 struct Float32Codec : FloatCodec<float> {
@@ -77,9 +74,6 @@ struct Int8Codec {
     return load_codes(step + half * kStepBytes / 2);
   }
   static DUNNOCK_INLINE Ints splat_input(const Input* input) { return splat_activations(input); }
-  static DUNNOCK_INLINE Ints add_product(Ints weights, Ints input, Ints sum) {
-    return dot(weights, input, sum);
-  }
 };
 
 // Calls `visit` with the codec of a float format.

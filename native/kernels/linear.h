@@ -16,46 +16,80 @@ constexpr int panels_beside(int rows) {
   return 2 * kStreams * rows <= sums ? kStreams : 4 * rows <= sums ? 2 : 1;
 }
 
+// One tile's part of a Product. Its fields are copies, which stores to the output cannot alias.
+struct TileView {
+  const char* weights;
+  size_t panel_stride;
+  const float* input;
+  const float* addend;
+  float* output;
+  size_t input_stride, addend_stride, output_stride, column_stride;
+  int columns;
+
+  DUNNOCK_INLINE TileView(const Product& product, int panel, int row)
+      : weights(product.panels + panel * product.panel_bytes),
+        panel_stride(product.spacing * product.panel_bytes),
+        input(product.input + row * product.input_stride),
+        addend(product.addend ? product.addend + row * product.addend_stride + panel * kPanelWidth
+                              : nullptr),
+        output(product.output + row * product.output_stride + panel * kPanelWidth),
+        input_stride(product.input_stride),
+        addend_stride(product.addend_stride),
+        output_stride(product.output_stride),
+        column_stride(product.spacing * kPanelWidth),
+        columns(product.columns) {}
+
+  DUNNOCK_INLINE void finish(int row, int vector, Floats result) const {
+    const size_t column = vector / 2 * column_stride + vector % 2 * kLanes;
+    if (addend) result += load(addend + row * addend_stride + column);
+    store(output + row * output_stride + column, result);
+  }
+};
+
+// Sums run over fixed blocks of columns, and then the blocks are added. In one long sum, every
+// term after a huge one would be rounded coarsely, which doubles the error in GPT-2's logits.
 template <class Codec, int kPanels, int kRows>
-__attribute__((noinline)) void multiply_tile(const Product& product, int first_panel, int first_row,
-                                             Lookahead& lookahead) {
-  using Input = typename Codec::Input;
-  const char* weights = product.panels + first_panel * product.panel_bytes;
-  const size_t panel_stride = product.spacing * product.panel_bytes;
-  const float* input = product.input + first_row * product.input_stride;
-  const auto tail_of = [&](int row) {
-    return read<RoundedTail>(input + row * product.input_stride +
-                             rounded_code_floats(product.columns));
-  };
-
+__attribute__((noinline)) void multiply_floats(const Product& product, int panel, int first_row,
+                                               Lookahead& lookahead) {
+  constexpr int kBlock = 128;
+  const TileView view(product, panel, first_row);
   Tile<Codec, kPanels, kRows> tile;
-  tile.for_each([&](int row, int, auto& sum) {
-    if constexpr (kIsInteger<Codec> && kWeightOffset != 0) {
-      sum = splat(tail_of(row).initial_sum);
-    } else {
-      sum = typename Codec::Vector{};
-    }
-  });
-  const int depth = kIsInteger<Codec> ? in_whole_blocks(product.columns) : product.columns;
-  tile.accumulate(weights, panel_stride, Codec::kStepBytes, reinterpret_cast<const Input*>(input),
-                  product.input_stride * (sizeof(float) / sizeof(Input)),
-                  depth / Codec::kStepInputs, lookahead);
+  float totals[kRows][2 * kPanels][kLanes] = {};
+  for (int start = 0; start < view.columns; start += kBlock) {
+    tile.for_each([](int, int, Floats& sum) { sum = Floats{}; });
+    tile.accumulate(view.weights + size_t(start) * Codec::kStepBytes, view.panel_stride,
+                    Codec::kStepBytes, view.input + start, view.input_stride,
+                    smaller(kBlock, view.columns - start), lookahead);
+    tile.for_each([&](int row, int vector, Floats sum) {
+      store(totals[row][vector], load(totals[row][vector]) + sum);
+    });
+    // Keeps the totals in memory, where they do not compete with the sums for registers.
+    __asm__("" : "+m"(totals));
+  }
+  tile.for_each(
+      [&](int row, int vector, Floats) { view.finish(row, vector, load(totals[row][vector])); });
+}
 
-  const Product own = product;  // a copy, so that stores to the output cannot alias its fields
-  tile.for_each([&](int row, int vector, auto sum) {
-    const size_t column =
-        (first_panel + vector / 2 * own.spacing) * kPanelWidth + vector % 2 * kLanes;
-    Floats result;
-    if constexpr (kIsInteger<Codec>) {
-      const char* scales = weights + vector / 2 * panel_stride + Codec::scales_offset(own.columns);
-      const float* scale = input + row * own.input_stride + rounded_code_floats(own.columns);
-      result = __builtin_convertvector(sum, Floats) *
-               (read<Floats>(scales + vector % 2 * sizeof(Floats)) * *scale);
-    } else {
-      result = sum;
-    }
-    if (own.addend) result += load(own.addend + (first_row + row) * own.addend_stride + column);
-    store(own.output + (first_row + row) * own.output_stride + column, result);
+template <int kPanels, int kRows>
+__attribute__((noinline)) void multiply_codes(const Product& product, int panel, int first_row,
+                                              Lookahead& lookahead) {
+  const TileView view(product, panel, first_row);
+  const auto tail = [&](int row) {
+    return read<RoundedTail>(view.input + row * view.input_stride +
+                             rounded_code_floats(view.columns));
+  };
+  Tile<Int8Codec, kPanels, kRows> tile;
+  tile.for_each(
+      [&](int row, int, Ints& sum) { sum = splat(kWeightOffset ? tail(row).initial_sum : 0); });
+  tile.accumulate(view.weights, view.panel_stride, Int8Codec::kStepBytes,
+                  reinterpret_cast<const Activation*>(view.input),
+                  view.input_stride * (sizeof(float) / sizeof(Activation)),
+                  in_whole_blocks(view.columns) / kDotInputs, lookahead);
+  const char* scales = view.weights + Int8Codec::scales_offset(view.columns);
+  tile.for_each([&](int row, int vector, Ints sum) {
+    const Floats scale =
+        read<Floats>(scales + vector / 2 * view.panel_stride + vector % 2 * sizeof(Floats));
+    view.finish(row, vector, __builtin_convertvector(sum, Floats) * (scale * tail(row).scale));
   });
 }
 
@@ -81,7 +115,11 @@ void multiply_with(const Product& product) {
       const int rows = tiles == 1 ? product.rows : divide_up(product.rows - row, tiles - tile);
       with_constant<kTileRows>(rows, [&]<int kRows>(Constant<kRows>) {
         with_constant<panels_beside(kRows)>(panels, [&]<int kPanels>(Constant<kPanels>) {
-          multiply_tile<Codec, kPanels, kRows>(product, first_panel, row, lookahead);
+          if constexpr (kIsInteger<Codec>) {
+            multiply_codes<kPanels, kRows>(product, first_panel, row, lookahead);
+          } else {
+            multiply_floats<Codec, kPanels, kRows>(product, first_panel, row, lookahead);
+          }
         });
       });
       row += rows;

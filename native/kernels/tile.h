@@ -83,7 +83,7 @@ struct Tile {
         const Vector loaded = Codec::load_half(weights + v / 2 * panel_stride, v % 2);
         DUNNOCK_UNROLL
         for (int row = 0; row < kRows; ++row) {
-          sums[row][v] = Codec::add_product(loaded, inputs[row], sums[row][v]);
+          sums[row][v] = dot(loaded, inputs[row], sums[row][v]);
         }
       }
     } else {
@@ -97,7 +97,7 @@ struct Tile {
         const Vector broadcast = Codec::splat_input(input + row * input_stride);
         DUNNOCK_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          sums[row][v] = Codec::add_product(loaded[v], broadcast, sums[row][v]);
+          sums[row][v] = dot(loaded[v], broadcast, sums[row][v]);
         }
       }
     }

@@ -36,9 +36,27 @@ DUNNOCK_INLINE Ints load_codes(const char* codes) {
 DUNNOCK_INLINE Ints splat_activations(const Activation* source) {
   return splat(read<int32_t>(source));
 }
+
+// A tile uses all sixteen registers. Given the intrinsics, GCC moves sums between them and spills
+// some, which costs up to a third; the instructions are spelled out to keep each sum in place.
 DUNNOCK_INLINE Ints dot(Ints codes, Ints activations, Ints sum) {
+#ifdef DUNNOCK_EMULATED
   sum += (Ints)_mm256_madd_epi16((__m256i)codes, (__m256i)activations);
-  DUNNOCK_PIN_TO_REGISTER(sum);
+#else
+  Ints product;
+  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+          : "+x"(sum), "=x"(product)
+          : "x"(codes), "x"(activations));
+#endif
+  return sum;
+}
+
+DUNNOCK_INLINE Floats dot(Floats weights, Floats inputs, Floats sum) {
+#ifdef DUNNOCK_EMULATED
+  sum = multiply_add(weights, inputs, sum);
+#else
+  __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(inputs));
+#endif
   return sum;
 }
 

@@ -36,8 +36,14 @@ DUNNOCK_INLINE Ints splat_activations(const Activation* source) {
 }
 DUNNOCK_INLINE Ints dot(Ints codes, Ints activations, Ints sum) {
   sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)activations);
-  DUNNOCK_PIN_TO_REGISTER(sum);
+#ifndef DUNNOCK_EMULATED
+  __asm__("" : "+v"(sum));  // keeps GCC from copying the sum at every step
+#endif
   return sum;
+}
+
+DUNNOCK_INLINE Floats dot(Floats weights, Floats inputs, Floats sum) {
+  return multiply_add(weights, inputs, sum);
 }
 
 }  // namespace dunnock::DUNNOCK_ISA

@@ -48,4 +48,8 @@ DUNNOCK_INLINE Ints dot(Ints codes, Ints activations, Ints sum) {
   return sum + codes * activations;
 }
 
+DUNNOCK_INLINE Floats dot(Floats weights, Floats inputs, Floats sum) {
+  return multiply_add(weights, inputs, sum);
+}
+
 }  // namespace dunnock::DUNNOCK_ISA

@@ -12,9 +12,6 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
-// Stops the compiler from regrouping a chain of integer sums, which makes it spill them.
-#define DUNNOCK_PIN_TO_REGISTER(vector) __asm__("" : "+v"(vector))
-
 #else
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -22,8 +19,6 @@
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/f16c.h>
-
-#define DUNNOCK_PIN_TO_REGISTER(vector) (void)(vector)
 
 // SIMDe 0.7 has the float16 conversions only at 256 bits.
 namespace dunnock::DUNNOCK_ISA {

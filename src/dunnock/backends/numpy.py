@@ -108,7 +108,7 @@ def _read_whole(matrix: Matrix) -> Weights:
 def _lookup(weights: Weights, columns: int, indices: Array) -> Array:
     if not isinstance(weights, _Rounded):
         return np.asarray(weights[indices])
-    rows = unrotate(weights.codes[indices] * weights.scales[indices, None], columns)
+    rows: Array = unrotate(weights.codes[indices] * weights.scales[indices, None], columns)
     rows[:, weights.kept_columns] += weights.kept[indices]
     return rows
 
@@ -129,8 +129,8 @@ def _norm(op: ops.Norm, x: Array) -> Array:
     if op.centred:
         x = x - x.mean(axis=-1, keepdims=True)
     x = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + op.epsilon)
-    x = x if op.gain is None else x * op.gain
-    return x if op.bias is None else x + op.bias
+    gain, bias = 1 if op.gain is None else op.gain, 0 if op.bias is None else op.bias
+    return np.asarray(x * gain + bias)
 
 
 def _rope(op: ops.Rope, x: Array, cos: Array, sin: Array) -> Array:
@@ -164,4 +164,7 @@ def _attention(op: ops.Attention, operands: list[Array], cache: Cache, span: Spa
         seen &= key_positions > positions[:, None] - op.window
     scores = np.where(seen, queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * op.scale, -np.inf)
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return np.asarray(weights / weights.sum(axis=-1, keepdims=True) @ values).swapaxes(0, 1)
+    weights /= weights.sum(axis=-1, keepdims=True)
+    # Row by row, because a weight of zero would not hide an unseen NaN.
+    mixed = [weights[:, row, None, own] @ values[:, own] for row, own in enumerate(seen)]
+    return np.stack(mixed)[:, :, 0]

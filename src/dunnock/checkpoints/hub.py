@@ -1,6 +1,7 @@
 """Names on the Hugging Face hub, as local folders. What is cached is used with no network."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -45,7 +46,7 @@ _MODEL_FILES = (
 def is_hub_name(text: str) -> bool:
     """False for whatever looks like a mistyped path, which must cause no network call."""
     path = Path(text)
-    if not _NAME.fullmatch(text) or path.suffix in _FILE_SUFFIXES or Path(path.parts[0]).exists():
+    if not _NAME.fullmatch(text) or path.suffix in _FILE_SUFFIXES or os.path.exists(path.parts[0]):
         return False
     return "/" in text or text in _SHORT_NAMES
 

@@ -1,0 +1,106 @@
+"""The number of threads, and the pool's behaviour when idle, oversubscribed and forked."""
+
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import dunnock
+from dunnock import plan
+from dunnock.backends.native import NativeBackend, cores
+from support.plans import fed, run
+
+V1 = "sys/fs/cgroup/cpu/cpu.cfs_{}_us"
+SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+NESTED = {"proc/self/cgroup": "0::/pods/job\n", "sys/fs/cgroup/pods/job/cpu.max": "max 100000"}
+
+
+@pytest.mark.parametrize(
+    ("cpus", "files", "threads"),
+    [
+        (64, {"sys/fs/cgroup/cpu.max": "200000 100000\n"}, 2),
+        (64, {"sys/fs/cgroup/cpu.max": "250000 100000\n"}, 2),
+        (64, {"sys/fs/cgroup/cpu.max": "50000 100000\n"}, 1),
+        (6, {"sys/fs/cgroup/cpu.max": "max 100000\n"}, 6),
+        (64, NESTED | {"sys/fs/cgroup/pods/cpu.max": "300000 100000"}, 3),
+        (64, {V1.format("quota"): "200000\n", V1.format("period"): "100000\n"}, 2),
+        (4, {V1.format("quota"): "-1\n", V1.format("period"): "100000\n"}, 4),
+        (8, {SIBLINGS.format(cpu): f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)}, 4),
+        (2, {}, 2),
+        (64, {}, 16),
+    ],
+)
+def test_default_threads(tmp_path, monkeypatch, cpus, files, threads):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(cores, "_ROOT", tmp_path)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)), raising=False)
+    assert NativeBackend().threads == threads
+
+
+def large_product():
+    random = np.random.default_rng(0)
+    matrix = plan.Floats((random.normal(size=(1000, 500)).astype(np.float32),))
+    return plan.linear(fed(random.normal(size=(7, 500))), matrix)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 8, 64])
+def test_many_short_jobs_lose_no_task(threads):
+    product, backend = large_product(), NativeBackend(threads)
+    expected = run(product, 7, NativeBackend(1))
+    whole = plan.Plan({"out": product})
+    program, cache = backend.compile(whole), backend.new_cache(whole.layout, 1)
+    for step in range(1500):
+        outputs = backend.run(program, cache, [([step % 7], 0, [0], 1, 0)])
+        assert np.array_equal(outputs["out"], expected[step % 7, None])
+        if step % 300 == 0:
+            time.sleep(0.01)  # the workers fall asleep
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads thread states from /proc")
+def test_idle_workers_sleep_and_end_with_their_back_end():
+    def states():
+        tasks = set(os.listdir("/proc/self/task")) - before
+        return [
+            open(f"/proc/self/task/{each}/stat").read().rpartition(")")[2].split()[0]
+            for each in tasks
+        ]
+
+    def eventually(expected):
+        for _ in range(500):
+            time.sleep(0.01)
+            if states() == expected:
+                return True
+        return False
+
+    before = set(os.listdir("/proc/self/task"))
+    backend = NativeBackend(2)
+    run(large_product(), 7, backend)
+    assert eventually(["S"])
+    del backend
+    assert eventually([])
+
+
+def test_a_forked_child_can_use_and_drop_the_model(tiny_folder):
+    script = f"""if True:
+        import os, sys, dunnock
+        model = dunnock.load({str(tiny_folder)!r}, "bytes", threads=2)
+        before = model.logits(range(100))
+        if os.fork() == 0:
+            same = (model.logits(range(100)) == before).all()
+            del model
+            sys.exit(0 if same else 1)
+        sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert subprocess.run([sys.executable, "-c", script], timeout=60, check=False).returncode == 0
+
+
+def test_an_unusable_instruction_set_is_refused(tiny_folder, monkeypatch):
+    monkeypatch.setenv("DUNNOCK_ISA", "avx9000")
+    with pytest.raises(dunnock.DunnockError, match=r"avx9000.*generic"):
+        dunnock.load(tiny_folder, "bytes")

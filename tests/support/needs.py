@@ -1,0 +1,43 @@
+"""What some tests need from outside the repository. Without it they skip; in CI, they fail."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from dunnock import _native
+
+SHARED = Path(__file__).resolve().parents[3] / "shared"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+INSTRUCTION_SETS = ["generic", "avx2", "avx512"]
+
+
+def unavailable(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def shared(relative):
+    if not (SHARED / relative).exists():
+        unavailable(f"needs the reference file ../shared/{relative}")
+    return SHARED / relative
+
+
+def hub_folder(name):
+    from dunnock import DunnockError
+    from dunnock.checkpoints import hub
+
+    try:
+        return hub.model_folder(name, with_tokenizer=True)
+    except DunnockError:
+        return unavailable(f"needs {name} from the Hugging Face hub")
+
+
+def runnable(instruction_set):
+    """The set itself if this CPU has it, and otherwise its emulation."""
+    for name in (instruction_set, f"{instruction_set}-emulated"):
+        if name in _native.instruction_sets():
+            return name
+    return unavailable(f"needs a CPU with {instruction_set}, or SIMDe when the core is built")

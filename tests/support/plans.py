@@ -1,0 +1,34 @@
+"""Running a hand-built plan on chosen inputs."""
+
+import numpy as np
+
+from dunnock import plan
+from dunnock.backends.native import NativeBackend
+from dunnock.dtypes import BFLOAT16
+
+
+def fed(rows):
+    """A value whose row i is `rows[i]`."""
+    rows = np.asarray(rows, np.float32)
+    table = plan.Floats((rows.reshape(len(rows), -1),))
+    return plan.lookup(table, plan.token()).reshape(*rows.shape[1:])
+
+
+def run(value, count, backend=None, *, two_way=0, half_cache=False):
+    """The value for tokens 0 to `count` - 1, as one sequence."""
+    backend = backend or NativeBackend(2)
+    whole = value if isinstance(value, plan.Plan) else plan.Plan({"out": value}, half_cache)
+    pages = list(range(-(-count // plan.PAGE_POSITIONS)))[::-1]
+    cache = backend.new_cache(whole.layout, len(pages))
+    span = (list(range(count)), 0, pages, count, two_way)
+    outputs = backend.run(backend.compile(whole), cache, [span])
+    return np.asarray(outputs["out"]).reshape(count, *whole.outputs["out"].shape)
+
+
+def stored_as(dtype, array):
+    """The array in a weight format, and the float64 values that it then holds."""
+    array = np.asarray(array, np.float32)
+    if dtype == "bfloat16":
+        bits = array.view(np.uint32) >> 16
+        return bits.astype(np.uint16).view(BFLOAT16), (bits << 16).view(np.float32).astype(float)
+    return array.astype(dtype), array.astype(dtype).astype(float)
