@@ -35,6 +35,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/memory.cpp
   native/pool.cpp
   native/runner/attention_op.cpp
+  native/runner/experts_op.cpp
   native/runner/linear_op.cpp
   native/runner/program.cpp
   native/runner/row_ops.cpp

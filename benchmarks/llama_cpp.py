@@ -36,8 +36,8 @@ def _say(message: str) -> None:
 class LlamaCpp:
     """Each measurement gives tokens a second. None includes sampling, which Dunnock's all do."""
 
-    def __init__(self, folder: Path, threads: int) -> None:
-        self._folder = folder
+    def __init__(self, threads: int) -> None:
+        self._folder = folder = Path(__file__).parent.parent / "build" / "peers"
         self._threads = threads
         self._source = folder / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
         # A build for one CPU may be slow on another, or not run there at all.
@@ -72,6 +72,41 @@ class LlamaCpp:
             )
             partial.rename(target)
         return target
+
+    def random_model(
+        self, layers: int, width: int, hidden: int, heads: int, vocabulary: int
+    ) -> Path:
+        """A Llama of this shape in Q4_0, with no tokenizer."""
+        sys.path.insert(0, str(self._source / "gguf-py"))
+        import gguf
+        import numpy as np
+
+        path = self._folder / f"random-{layers}x{width}-q4_0.gguf"
+        writer = gguf.GGUFWriter(path, "llama")
+        writer.add_block_count(layers)
+        writer.add_embedding_length(width)
+        writer.add_feed_forward_length(hidden)
+        writer.add_head_count(heads)
+        writer.add_vocab_size(vocabulary)
+        writer.add_context_length(1024)
+        writer.add_layer_norm_rms_eps(1e-5)
+        writer.add_tokenizer_model("none")
+        shapes = {"token_embd": (vocabulary, width), "output_norm": (width,)}
+        for layer in range(layers):
+            block = {f"attn_{name}": (width, width) for name in ("q", "k", "v", "output")}
+            block |= {"attn_norm": (width,), "ffn_norm": (width,), "ffn_down": (width, hidden)}
+            block |= {"ffn_gate": (hidden, width), "ffn_up": (hidden, width)}
+            shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
+        random = np.random.default_rng(0)
+        for name, shape in shapes.items():
+            kind = gguf.GGMLQuantizationType["Q4_0" if len(shape) == 2 else "F32"]
+            weights = random.normal(scale=0.05, size=shape).astype(np.float32)
+            writer.add_tensor(f"{name}.weight", gguf.quantize(weights, kind), raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path
 
     def _run(self, program: str, model: Path, flash: bool, *arguments: object) -> dict[str, float]:
         common = ("-m", model, "-t", self._threads, "-fa", "on" if flash else "off")

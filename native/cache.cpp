@@ -6,22 +6,29 @@
 
 namespace dunnock {
 
-Layout::Layout(std::vector<Channel> channels, bool halves)
-    : channels_(std::move(channels)), halves_(halves) {
+namespace {
+
+size_t block_bytes(const Channel& channel, int size) {
+  return size_t(size) * kPagePositions * (channel.halves ? 2 : 4);
+}
+
+size_t head_bytes(const Channel& channel) {
+  return block_bytes(channel, channel.key_size) + block_bytes(channel, channel.value_size);
+}
+
+}  // namespace
+
+Layout::Layout(std::vector<Channel> channels) : channels_(std::move(channels)) {
   require(channels_.size() <= 1 << 16, "the cache has too many channels");
   size_t offset = 0;
   for (const Channel& channel : channels_) {
-    require(is_size(channel.heads) && is_size(1LL * channel.heads * channel.key_size) &&
-                is_size(1LL * channel.heads * channel.value_size),
-            "a cache channel needs heads, keys and values");
+    require(is_size(channel.heads) && is_size(1LL * channel.heads * channel.value_size) &&
+                (channel.key_size == 0 || is_size(1LL * channel.heads * channel.key_size)),
+            "a cache channel needs heads and values");
     offsets_.push_back(offset);
-    offset += channel.heads * (block_bytes(channel.key_size) + block_bytes(channel.value_size));
+    offset += channel.heads * head_bytes(channel);
   }
   page_bytes_ = offset + kWidestPanel * sizeof(float);  // see HeadLayout
-}
-
-size_t Layout::block_bytes(int size) const {
-  return size_t(size) * kPagePositions * (halves_ ? 2 : 4);
 }
 
 const Channel& Layout::channel(int index) const {
@@ -31,9 +38,9 @@ const Channel& Layout::channel(int index) const {
 
 HeadLayout Layout::head(int channel, int head) const {
   const Channel& shape = channels_[channel];
-  const size_t key_bytes = block_bytes(shape.key_size);
-  const size_t start = offsets_[channel] + head * (key_bytes + block_bytes(shape.value_size));
-  return {halves_, shape.key_size, shape.value_size, start, start + key_bytes};
+  const size_t start = offsets_[channel] + head * head_bytes(shape);
+  return {shape.halves, shape.key_size, shape.value_size, start,
+          start + block_bytes(shape, shape.key_size)};
 }
 
 Cache::Cache(Layout layout, int pages) : layout_(std::move(layout)), limit_(pages) {

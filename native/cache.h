@@ -8,16 +8,17 @@
 
 namespace dunnock {
 
-// What one attention op keeps per position.
+// What one op keeps per position. A shift has values and no keys.
 struct Channel {
   int heads, key_size, value_size;
+  bool halves;  // float16, not float32
   bool operator==(const Channel&) const = default;
 };
 
 // Where each head of each channel lies in a page.
 class Layout {
  public:
-  Layout(std::vector<Channel> channels, bool halves);
+  explicit Layout(std::vector<Channel> channels);
 
   const Channel& channel(int index) const;
   HeadLayout head(int channel, int head) const;
@@ -25,10 +26,7 @@ class Layout {
   bool operator==(const Layout&) const = default;
 
  private:
-  size_t block_bytes(int size) const;
-
   std::vector<Channel> channels_;
-  bool halves_;
   std::vector<size_t> offsets_;  // of each channel
   size_t page_bytes_;
 };

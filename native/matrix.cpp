@@ -7,7 +7,7 @@
 namespace dunnock {
 
 size_t element_bytes(Format format) {
-  return format == Format::float32 ? 4 : format == Format::int8 ? 1 : 2;
+  return format == Format::float32 ? 4 : is_integer(format) ? 1 : 2;
 }
 
 Matrix::Matrix(const Kernels& kernels, Arena& arena, Format format, int rows, int columns,
@@ -16,7 +16,7 @@ Matrix::Matrix(const Kernels& kernels, Arena& arena, Format format, int rows, in
   require(is_size(rows) && is_size(columns), "a matrix needs rows and columns");
   require(columns <= kMostColumns, "a matrix may have at most 131072 columns");
   if (const Matrix* values = kept_.values.get()) {
-    require(format == Format::int8 && values->format() != Format::int8,
+    require(format == Format::int8 && !is_integer(values->format()),
             "kept columns are floats beside an int8 matrix");
     require(&values->kernels() == &kernels, "kept columns were packed for other kernels");
     require(values->rows() == rows && size_t(values->columns()) == kept_.columns.size(),
@@ -34,17 +34,17 @@ Matrix::Matrix(const Kernels& kernels, Arena& arena, Format format, int rows, in
 
 void Matrix::pack(int first_row, int count, const void* source, size_t row_bytes,
                   const float* scales) {
-  const bool int8 = format_ == Format::int8;
-  const int stored_columns = int8 ? round_up(columns_, kRotationBlock) : columns_;
+  const bool integer = is_integer(format_);
+  const int stored_columns = integer ? round_up(columns_, kRotationBlock) : columns_;
   require(row_bytes == stored_columns * element_bytes(format_), "the rows have the wrong width");
-  require(int8 == (scales != nullptr), "int8 rows need scales, and others take none");
+  require(integer == (scales != nullptr), "integer rows need scales, and others take none");
   require(
       first_row >= 0 && first_row % kWidestPanel == 0 && count >= 0 && count <= rows_ - first_row,
       "the rows are out of range, or do not start a panel");
   const int width = kernels_.panel_width;
   for (int row = 0; row < count; row += width) {
     kernels_.pack_panel(format_, static_cast<const char*>(source) + row * row_bytes,
-                        int8 ? scales + row : nullptr, std::min(width, count - row), columns_,
+                        integer ? scales + row : nullptr, std::min(width, count - row), columns_,
                         data_.get() + (first_row + row) / width * panel_bytes_);
   }
 }
@@ -64,6 +64,10 @@ void Matrix::read_row(int row, float* scratch, float* output) const {
     for (size_t i = 0; i < kept_.columns.size(); ++i) scratch[kept_.columns[i]] += values[i];
   }
   if (output != scratch) std::copy_n(scratch, columns_, output);
+}
+
+int Matrix::input_width() const {
+  return is_integer(format_) ? kernels_.rounded_floats(format_, columns_) : columns_;
 }
 
 Product Matrix::product() const {

@@ -13,6 +13,11 @@ namespace dunnock {
 // Past this, even 8-bit activations could overflow a row's 32-bit sum.
 constexpr int kMostColumns = 1 << 17;
 
+constexpr bool is_integer(Format format) {
+  return format == Format::int8 || format == Format::ternary;
+}
+
+// Of a weight on its way into a matrix.
 size_t element_bytes(Format format);
 
 class Matrix {
@@ -26,7 +31,7 @@ class Matrix {
   // Zeros, until `pack` fills it.
   Matrix(const Kernels& kernels, Arena& arena, Format format, int rows, int columns, Kept kept);
 
-  // Fills `count` rows from `first_row`, a multiple of kWidestPanel. `scales` is for int8 only.
+  // Fills `count` rows from `first_row`, a multiple of kWidestPanel. `scales` is for integers only.
   // Different rows may be packed from different threads.
   void pack(int first_row, int count, const void* source, size_t row_bytes, const float* scales);
 
@@ -35,6 +40,8 @@ class Matrix {
   // One row as floats, with any rotation undone.
   void read_row(int row, float* scratch, float* output) const;
 
+  // Of a product's input, which is rounded if the matrix holds integers.
+  int input_width() const;
   // A Product whose matrix fields are filled in.
   Product product() const;
 

@@ -4,6 +4,9 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <chrono>
+#include <thread>
+
 #include "kernels/kernels.h"
 
 namespace dunnock {
@@ -12,6 +15,25 @@ namespace nb = nanobind;
 
 template <class Element, size_t kAxes>
 using InputArray = nb::ndarray<const Element, nb::ndim<kAxes>, nb::c_contig, nb::device::cpu>;
+
+// Releases the GIL. If Python has begun to exit by the time it is wanted back, as it may for a
+// daemon thread, Python ends the thread by unwinding it, which C++ would turn into an abort. Such
+// a thread sleeps until the process ends instead, as Python itself arranges from 3.14 on.
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
 
 // Python's handle on one instruction set's kernels.
 struct Isa {

@@ -7,6 +7,7 @@
 
 #include "bindings/bindings.h"
 #include "runner/attention_op.h"
+#include "runner/experts_op.h"
 #include "runner/linear_op.h"
 #include "runner/row_ops.h"
 
@@ -31,7 +32,7 @@ nb::dict run(Runner& runner, NamedProgram& program, Cache& cache, std::vector<Sp
   }
   std::vector<Output> outputs;
   {
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     outputs = runner.run(program, cache, spans);
   }
   nb::dict named;
@@ -116,10 +117,33 @@ void bind_program(nb::module_& module) {
               Slot output, bool wanted_only) {
              self.add(make_rope(input, head_size, adjacent, cos, sin, output), wanted_only);
            })
-      .def("round",
-           [](NamedProgram& self, Slot input, Slot output, bool wanted_only) {
-             self.add(make_round(self.kernels(), input, output), wanted_only);
+      .def("softmax",
+           [](NamedProgram& self, Slot input, int size, Slot output, bool wanted_only) {
+             self.add(make_softmax(input, size, output), wanted_only);
            })
+      .def("top_k",
+           [](NamedProgram& self, Slot input, bool indices, Slot output, bool wanted_only) {
+             self.add(make_top_k(input, indices, output), wanted_only);
+           })
+      .def("hash",
+           [](NamedProgram& self, std::vector<Slot> inputs, std::vector<int> multipliers,
+              int modulus, Slot output, bool wanted_only) {
+             self.add(make_hash(std::move(inputs), std::move(multipliers), modulus, output),
+                      wanted_only);
+           })
+      .def("round",
+           [](NamedProgram& self, Format format, Slot input, Slot output, bool wanted_only) {
+             self.add(make_round(self.kernels(), format, input, output), wanted_only);
+           })
+      .def(
+          "experts",
+          [](NamedProgram& self, const std::vector<std::shared_ptr<Matrix>>& matrices, Slot choices,
+             std::vector<Slot> inputs, OptionalSlot biases, Slot output, bool wanted_only) {
+            self.add(make_experts(self.kernels(), {matrices.begin(), matrices.end()}, choices,
+                                  std::move(inputs), biases, output),
+                     wanted_only);
+          },
+          "matrices"_a, "choices"_a, "inputs"_a, "biases"_a.none(), "output"_a, "wanted_only"_a)
       .def(
           "linear",
           [](NamedProgram& self, std::shared_ptr<Matrix> matrix, Slot input,
@@ -129,9 +153,16 @@ void bind_program(nb::module_& module) {
           },
           "matrix"_a, "input"_a, "kept_input"_a.none(), "bias"_a.none(), "output"_a,
           "wanted_only"_a)
-      .def("remember",
-           [](NamedProgram& self, int channel, Slot keys, Slot values) {
-             self.add(make_remember(self.layout(), channel, keys, values), false);
+      .def(
+          "remember",
+          [](NamedProgram& self, int channel, OptionalSlot keys, Slot values) {
+            self.add(make_remember(self.layout(), channel, keys, values), false);
+          },
+          "channel"_a, "keys"_a.none(), "values"_a)
+      .def("shift",
+           [](NamedProgram& self, int channel, int distance, Slot initial, Slot output,
+              bool wanted_only) {
+             self.add(make_shift(self.layout(), channel, distance, initial, output), wanted_only);
            })
       .def("attention", [](NamedProgram& self, int channel, Slot queries, float scale, int window,
                            Slot output, bool wanted_only) {
@@ -156,12 +187,12 @@ void bind_runner(nb::module_& module) {
 
   nb::class_<Layout>(module, "Layout")
       .def("__init__",
-           [](Layout* self, const std::vector<std::tuple<int, int, int>>& tuples, bool halves) {
+           [](Layout* self, const std::vector<std::tuple<int, int, int, bool>>& tuples) {
              std::vector<Channel> channels;
-             for (const auto& [heads, keys, values] : tuples) {
-               channels.push_back({heads, keys, values});
+             for (const auto& [heads, keys, values, halves] : tuples) {
+               channels.push_back({heads, keys, values, halves});
              }
-             new (self) Layout(std::move(channels), halves);
+             new (self) Layout(std::move(channels));
            });
 
   nb::class_<Cache>(module, "Cache").def(nb::init<Layout, int>());
@@ -175,7 +206,7 @@ void bind_runner(nb::module_& module) {
       .def("__init__", [](Runner* self, const Isa& isa, int threads,
                           bool spin) { new (self) Runner(isa.kernels, threads, spin); })
       .def("run", run)
-      .def("copy_page", &Runner::copy_page, nb::call_guard<nb::gil_scoped_release>());
+      .def("copy_page", &Runner::copy_page, nb::call_guard<WithoutGil>());
 }
 
 }  // namespace dunnock

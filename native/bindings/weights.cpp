@@ -27,7 +27,7 @@ void require_aligned(const RawRows& rows, Format format) {
 
 void round_weights(const Isa& isa, Format format, RawRows rows, OutputArray<int8_t, 2> codes,
                    OutputArray<float, 1> scales) {
-  require(format != Format::int8 && rows.shape(1) % element_bytes(format) == 0,
+  require(!is_integer(format) && rows.shape(1) % element_bytes(format) == 0,
           "weights to round are whole floats");
   require_aligned(rows, format);
   require_columns(rows.shape(1) / element_bytes(format));
@@ -36,7 +36,7 @@ void round_weights(const Isa& isa, Format format, RawRows rows, OutputArray<int8
   require(codes.shape(0) == rows.shape(0) && codes.shape(1) == padded &&
               scales.shape(0) == rows.shape(0),
           "codes and scales do not fit the rows");
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   std::vector<float> scratch(padded);
   for (size_t row = 0; row < rows.shape(0); ++row) {
     scales(row) = isa.kernels.round_weights(format, rows.data() + row * rows.shape(1), columns,
@@ -48,7 +48,7 @@ void pack(Matrix& matrix, int first_row, RawRows rows, std::optional<InputArray<
   require(is_size(rows.shape(0)) && (!scales || scales->shape(0) == rows.shape(0)),
           "there must be rows, and a scale for each");
   require_aligned(rows, matrix.format());
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   matrix.pack(first_row, static_cast<int>(rows.shape(0)), rows.data(), rows.shape(1),
               scales ? scales->data() : nullptr);
 }
@@ -63,14 +63,15 @@ void bind_weights(nb::module_& module, nb::class_<Isa>& isa) {
       .value("float32", Format::float32)
       .value("float16", Format::float16)
       .value("bfloat16", Format::bfloat16)
-      .value("int8", Format::int8);
+      .value("int8", Format::int8)
+      .value("ternary", Format::ternary);
 
   isa.def("round_weights", round_weights, "format"_a, "rows"_a.noconvert(), "codes"_a.noconvert(),
           "scales"_a.noconvert())
       .def("rounded_width",
-           [](const Isa& self, int columns) {
+           [](const Isa& self, Format format, int columns) {
              require_columns(columns);
-             return self.kernels.rounded_floats(columns);
+             return self.kernels.rounded_floats(format, columns);
            })
       .def("activation_limit", [](const Isa& self, int columns) {
         require_columns(columns);

@@ -39,6 +39,13 @@ inline void remember(const HeadLayout& head, const float* key, const float* valu
   remember_with<Float32Codec>(head, key, value, page, slot);
 }
 
+inline void recall(const HeadLayout& head, const char* page, int slot, float* value) {
+  with_float_codec(head.halves ? Format::float16 : Format::float32, [&]<class Codec>(Codec) {
+    const auto* values = reinterpret_cast<const typename Codec::Element*>(page + head.value_offset);
+    widen_row<Codec>(values + slot * head.value_size, head.value_size, value);
+  });
+}
+
 // Rows of floats in the scratch space.
 struct Table {
   float* data;

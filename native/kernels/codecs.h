@@ -66,6 +66,7 @@ struct Int8Codec {
   using Vector = Ints;
   static constexpr int kStepInputs = kDotInputs;
   static constexpr int kStepBytes = kPanelWidth * kDotInputs;
+  static constexpr int kOffset = kWeightOffset;  // added to each weight as it is stored
 
   static constexpr size_t scales_offset(int columns) {
     return static_cast<size_t>(in_whole_blocks(columns)) * kPanelWidth;
@@ -75,6 +76,38 @@ struct Int8Codec {
   }
   static DUNNOCK_INLINE Ints splat_input(const Input* input) { return splat_activations(input); }
 };
+
+// Likewise, at two bits a weight. A row's 32-bit word holds 16 inputs: input 4p + b lies in bits 2p
+// and 2p + 1 of byte b, so one shift and one mask give four consecutive inputs.
+struct TernaryCodec {
+  using Input = int8_t;
+  using Vector = Ints;
+  static constexpr int kStepInputs = 16;
+  static constexpr int kStepBytes = kPanelWidth * 4;
+  static constexpr int kOffset = 1;
+
+  struct Inputs {
+    Ints groups[4];
+  };
+
+  static constexpr size_t scales_offset(int columns) {
+    return Int8Codec::scales_offset(columns) / 4;
+  }
+  static DUNNOCK_INLINE Bits load_half(const char* step, int half) {
+    return read<Bits>(step + half * kStepBytes / 2);
+  }
+  static DUNNOCK_INLINE Inputs splat_input(const Input* input) {
+    const auto group = [&](int index) { return splat(read<int32_t>(input + 4 * index)); };
+    return {{group(0), group(1), group(2), group(3)}};
+  }
+};
+
+DUNNOCK_INLINE Ints dot(Bits words, const TernaryCodec::Inputs& inputs, Ints sum) {
+  constexpr uint32_t kMask = 0x03030303;
+  const Bits planes[4] = {words & kMask, words >> 2 & kMask, words >> 4 & kMask,
+                          words >> 6 & kMask};
+  return dot_planes(planes, inputs.groups, sum);
+}
 
 // Calls `visit` with the codec of a float format.
 template <class Visit>

@@ -16,7 +16,7 @@ constexpr int kStreams = 4;         // panels in a Product
 constexpr int kWidestPanel = 32;    // every instruction set's panel width divides this
 constexpr int kMostQueries = 12;    // queries in an Attention
 
-enum class Format { float32, float16, bfloat16, int8 };
+enum class Format { float32, float16, bfloat16, int8, ternary };
 
 // The binary functions come first.
 enum class Function {
@@ -46,7 +46,7 @@ struct Product {
   int columns;
   int first_panel, panel_count, spacing;
   int rows;
-  const float* input;   // [rows, columns], or for int8 what `round_activations` wrote
+  const float* input;   // [rows, columns], or for an integer format what `round_activations` wrote
   const float* addend;  // [rows, matrix rows in whole panels], or null
   float* output;        // the same shape; it may be the addend
   size_t input_stride, addend_stride, output_stride;
@@ -96,25 +96,29 @@ struct Kernels {
   int panel_width;
 
   size_t (*panel_bytes)(Format, int columns);
-  // Fill a zeroed panel from `count` rows. For int8, `rows` holds codes in whole rotation blocks.
+  // Fill a zeroed panel from `count` rows. For the integer formats, `rows` holds a byte per
+  // weight, in whole rotation blocks.
   void (*pack_panel)(Format, const void* rows, const float* scales, int count, int columns,
                      char* panel);
-  // `output` has room for whole rotation blocks.
+  // Of any format but ternary. `output` has room for whole rotation blocks.
   void (*unpack_row)(Format, const char* panel, int row, int columns, float* output);
 
-  // Both rotate a row, then round it to integers with one scale. `scratch` has room for whole
-  // rotation blocks. Weights come from a float format, and the scale is returned.
+  // Both round a row to integers with one scale, after rotating it unless it is for a ternary
+  // matrix. `scratch` has room for whole rotation blocks. Weights come from a float format and
+  // become int8, and their scale is returned.
   float (*round_weights)(Format, const void* row, int columns, float* scratch, int8_t* codes);
-  void (*round_activations)(const float* row, int columns, float* scratch, float* rounded);
-  int (*rounded_floats)(int columns);    // the size of what `round_activations` writes
-  int (*activation_limit)(int columns);  // its largest code
+  void (*round_activations)(Format, const float* row, int columns, float* scratch, float* rounded);
+  int (*rounded_floats)(Format, int columns);  // the size of what `round_activations` writes
+  int (*activation_limit)(int columns);        // its largest code for int8
 
   void (*multiply)(const Product&);
   void (*remember)(const HeadLayout&, const float* key, const float* value, char* page, int slot);
+  void (*recall)(const HeadLayout&, const char* page, int slot, float* value);
   void (*attend)(const Attention&);
 
   void (*elementwise)(Function, const float* a, const float* b, float* output, int count);
   void (*normalise)(const Norm&, const float* input, float* output, int groups);
+  void (*softmax)(const float* input, float* output, int size, int groups);
   void (*rope)(const Rope&, const float* input, float* output, int heads);
 
   float (*largest)(const float* values, int count);  // passes over NaN

@@ -70,22 +70,22 @@ __attribute__((noinline)) void multiply_floats(const Product& product, int panel
       [&](int row, int vector, Floats) { view.finish(row, vector, load(totals[row][vector])); });
 }
 
-template <int kPanels, int kRows>
+template <class Codec, int kPanels, int kRows>
 __attribute__((noinline)) void multiply_codes(const Product& product, int panel, int first_row,
                                               Lookahead& lookahead) {
   const TileView view(product, panel, first_row);
   const auto tail = [&](int row) {
     return read<RoundedTail>(view.input + row * view.input_stride +
-                             rounded_code_floats(view.columns));
+                             rounded_code_floats<Codec>(view.columns));
   };
-  Tile<Int8Codec, kPanels, kRows> tile;
+  Tile<Codec, kPanels, kRows> tile;
   tile.for_each(
-      [&](int row, int, Ints& sum) { sum = splat(kWeightOffset ? tail(row).initial_sum : 0); });
-  tile.accumulate(view.weights, view.panel_stride, Int8Codec::kStepBytes,
-                  reinterpret_cast<const Activation*>(view.input),
-                  view.input_stride * (sizeof(float) / sizeof(Activation)),
-                  in_whole_blocks(view.columns) / kDotInputs, lookahead);
-  const char* scales = view.weights + Int8Codec::scales_offset(view.columns);
+      [&](int row, int, Ints& sum) { sum = splat(Codec::kOffset ? tail(row).initial_sum : 0); });
+  tile.accumulate(view.weights, view.panel_stride, Codec::kStepBytes,
+                  reinterpret_cast<const typename Codec::Input*>(view.input),
+                  view.input_stride * (sizeof(float) / sizeof(typename Codec::Input)),
+                  in_whole_blocks(view.columns) / Codec::kStepInputs, lookahead);
+  const char* scales = view.weights + Codec::scales_offset(view.columns);
   tile.for_each([&](int row, int vector, Ints sum) {
     const Floats scale =
         read<Floats>(scales + vector / 2 * view.panel_stride + vector % 2 * sizeof(Floats));
@@ -116,7 +116,7 @@ void multiply_with(const Product& product) {
       with_constant<kTileRows>(rows, [&]<int kRows>(Constant<kRows>) {
         with_constant<panels_beside(kRows)>(panels, [&]<int kPanels>(Constant<kPanels>) {
           if constexpr (kIsInteger<Codec>) {
-            multiply_codes<kPanels, kRows>(product, first_panel, row, lookahead);
+            multiply_codes<Codec, kPanels, kRows>(product, first_panel, row, lookahead);
           } else {
             multiply_floats<Codec, kPanels, kRows>(product, first_panel, row, lookahead);
           }
@@ -129,6 +129,7 @@ void multiply_with(const Product& product) {
 
 inline void multiply(const Product& product) {
   if (product.format == Format::int8) return multiply_with<Int8Codec>(product);
+  if (product.format == Format::ternary) return multiply_with<TernaryCodec>(product);
   with_float_codec(product.format, [&]<class Codec>(Codec) { multiply_with<Codec>(product); });
 }
 

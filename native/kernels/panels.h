@@ -6,9 +6,9 @@
 namespace dunnock::DUNNOCK_ISA {
 
 inline size_t panel_bytes(Format format, int columns) {
-  if (format == Format::int8) {
-    return Int8Codec::scales_offset(columns) + kPanelWidth * sizeof(float);
-  }
+  constexpr size_t kScaleBytes = kPanelWidth * sizeof(float);
+  if (format == Format::int8) return Int8Codec::scales_offset(columns) + kScaleBytes;
+  if (format == Format::ternary) return TernaryCodec::scales_offset(columns) + kScaleBytes;
   return with_float_codec(
       format, [&]<class Codec>(Codec) { return static_cast<size_t>(columns) * Codec::kStepBytes; });
 }
@@ -34,10 +34,29 @@ inline void pack_int8_panel(const int8_t* codes, const float* scales, int count,
   __builtin_memcpy(panel + Int8Codec::scales_offset(columns), scales, count * sizeof(float));
 }
 
+inline void pack_ternary_panel(const int8_t* trits, const float* scales, int count, int columns,
+                               char* panel) {
+  const size_t width = in_whole_blocks(columns);
+  for (int row = 0; row < count; ++row) {
+    for (size_t step = 0; step < width / TernaryCodec::kStepInputs; ++step) {
+      const int8_t* source = trits + row * width + step * TernaryCodec::kStepInputs;
+      uint32_t word = 0;
+      for (int i = 0; i < TernaryCodec::kStepInputs; ++i) {
+        word |= uint32_t((source[i] + TernaryCodec::kOffset) & 3) << (i % 4 * 8 + i / 4 * 2);
+      }
+      write(panel + step * TernaryCodec::kStepBytes + row * sizeof word, word);
+    }
+  }
+  __builtin_memcpy(panel + TernaryCodec::scales_offset(columns), scales, count * sizeof(float));
+}
+
 inline void pack_panel(Format format, const void* rows, const float* scales, int count, int columns,
                        char* panel) {
   if (format == Format::int8) {
     return pack_int8_panel(static_cast<const int8_t*>(rows), scales, count, columns, panel);
+  }
+  if (format == Format::ternary) {
+    return pack_ternary_panel(static_cast<const int8_t*>(rows), scales, count, columns, panel);
   }
   with_float_codec(format, [&]<class Codec>(Codec) {
     using Element = typename Codec::Element;

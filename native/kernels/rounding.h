@@ -17,7 +17,7 @@ constexpr int kBlockVectors = kRotationBlock / kLanes;
 // What follows the codes of a row of rounded activations.
 struct RoundedTail {
   float scale;
-  int32_t initial_sum;  // cancels kWeightOffset
+  int32_t initial_sum;  // cancels the offset of the stored weights
 };
 
 // 1/8 makes the 64 x 64 Hadamard matrix orthogonal.
@@ -96,7 +96,8 @@ inline void rotate_back(float* row, int columns) {
 // Rounds `count` values, a whole number of vectors, so that `largest` becomes `limit`. A value
 // that is not finite leaves the scale so too, which spoils the product as it should.
 template <class Code>
-RoundedTail round_row(const float* values, int count, float largest, int limit, Code* codes) {
+RoundedTail round_row(const float* values, int count, float largest, int limit, int weight_offset,
+                      Code* codes) {
   // Below 1e-30 the reciprocal could overflow; such a row rounds to zeros.
   const float factor = largest > 1e-30f ? limit / largest : 0.0f;
   Bits sum = {};
@@ -110,7 +111,7 @@ RoundedTail round_row(const float* values, int count, float largest, int limit, 
     }
     sum += (Bits)rounded;
   }
-  return {largest / limit, static_cast<int32_t>(0u - kWeightOffset * sum_of_lanes(sum))};
+  return {largest / limit, static_cast<int32_t>(0u - weight_offset * sum_of_lanes(sum))};
 }
 
 inline float round_weights(Format format, const void* row, int columns, float* scratch,
@@ -119,7 +120,7 @@ inline float round_weights(Format format, const void* row, int columns, float* s
     widen_row<Codec>(static_cast<const typename Codec::Element*>(row), columns, scratch);
   });
   const float largest = rotate(scratch, columns, scratch);
-  return round_row(scratch, in_whole_blocks(columns), largest, 127, codes).scale;
+  return round_row(scratch, in_whole_blocks(columns), largest, 127, 0, codes).scale;
 }
 
 // As many levels as the type holds, while a whole row's sum cannot overflow 32 bits.
@@ -128,20 +129,39 @@ inline int activation_limit(int columns) {
   return smaller(kLargestCode, INT32_MAX / 128 / in_whole_blocks(columns));
 }
 
+template <class Codec>
 constexpr int rounded_code_floats(int columns) {
-  return in_whole_blocks(columns) * sizeof(Activation) / sizeof(float);
+  return in_whole_blocks(columns) * sizeof(typename Codec::Input) / sizeof(float);
 }
 
-inline int rounded_floats(int columns) {
-  return rounded_code_floats(columns) + sizeof(RoundedTail) / sizeof(float);
+inline int rounded_floats(Format format, int columns) {
+  return sizeof(RoundedTail) / sizeof(float) + (format == Format::ternary
+                                                    ? rounded_code_floats<TernaryCodec>(columns)
+                                                    : rounded_code_floats<Int8Codec>(columns));
 }
 
-inline void round_activations(const float* row, int columns, float* scratch, float* rounded) {
-  const float largest = rotate(row, columns, scratch);
-  const RoundedTail tail =
-      round_row(scratch, in_whole_blocks(columns), largest, activation_limit(columns),
-                reinterpret_cast<Activation*>(rounded));
-  write(rounded + rounded_code_floats(columns), tail);
+// As in BitNet's training: no rotation, and the largest magnitude, or 1e-5, becomes 127.
+inline float copy_for_ternary(const float* row, int columns, float* padded) {
+  Ints largest = (Ints)splat(1e-5f);
+  for (int i = 0; i < in_whole_blocks(columns); i += kLanes) {
+    const Floats values = i < columns ? load(row + i, columns - i) : Floats{};
+    store(padded + i, values);
+    largest = larger(largest, (Ints)magnitude(values));
+  }
+  const int32_t bits = largest_lane(largest);
+  return read<float>(&bits);
+}
+
+inline void round_activations(Format format, const float* row, int columns, float* scratch,
+                              float* rounded) {
+  const auto round = [&]<class Codec>(Codec, float largest, int limit) {
+    write(rounded + rounded_code_floats<Codec>(columns),
+          round_row(scratch, in_whole_blocks(columns), largest, limit, Codec::kOffset,
+                    reinterpret_cast<typename Codec::Input*>(rounded)));
+  };
+  if (format == Format::ternary)
+    return round(TernaryCodec{}, copy_for_ternary(row, columns, scratch), 127);
+  round(Int8Codec{}, rotate(row, columns, scratch), activation_limit(columns));
 }
 
 }  // namespace dunnock::DUNNOCK_ISA

@@ -69,6 +69,21 @@ inline void normalise(const Norm& norm, const float* input, float* output, int g
   }
 }
 
+inline void softmax(const float* input, float* output, int size, int groups) {
+  for (int group = 0; group < groups; ++group, input += size, output += size) {
+    const float best = largest_of(input, size);
+    Floats sum = {};
+    for (int i = 0; i < size; i += kLanes) {
+      const Floats weights = exp_of_negative(load(input + i, size - i, -kInfinity) - best);
+      store(output + i, weights, size - i);
+      sum += weights;
+    }
+    const float total = sum_of_lanes(sum);
+    for (int i = 0; i < size; i += kLanes)
+      store(output + i, load(output + i, size - i) / total, size - i);
+  }
+}
+
 // Plain loops: nothing is summed across lanes, so the compiler's vectors give the same bits.
 template <int kStride>
 DUNNOCK_INLINE void turn_pairs(const Rope& rope, const float* input, float* output, int partner) {

@@ -73,28 +73,28 @@ struct Tile {
   DUNNOCK_INLINE void step(const char* weights, size_t panel_stride, const Input* input,
                            size_t input_stride) {
     if constexpr (kRows < kVectors) {
-      Vector inputs[kRows];
+      decltype(Codec::splat_input(input)) inputs[kRows];
       DUNNOCK_UNROLL
       for (int row = 0; row < kRows; ++row) {
         inputs[row] = Codec::splat_input(input + row * input_stride);
       }
       DUNNOCK_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const Vector loaded = Codec::load_half(weights + v / 2 * panel_stride, v % 2);
+        const auto loaded = Codec::load_half(weights + v / 2 * panel_stride, v % 2);
         DUNNOCK_UNROLL
         for (int row = 0; row < kRows; ++row) {
           sums[row][v] = dot(loaded, inputs[row], sums[row][v]);
         }
       }
     } else {
-      Vector loaded[kVectors];
+      decltype(Codec::load_half(weights, 0)) loaded[kVectors];
       DUNNOCK_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         loaded[v] = Codec::load_half(weights + v / 2 * panel_stride, v % 2);
       }
       DUNNOCK_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const Vector broadcast = Codec::splat_input(input + row * input_stride);
+        const auto broadcast = Codec::splat_input(input + row * input_stride);
         DUNNOCK_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           sums[row][v] = dot(loaded[v], broadcast, sums[row][v]);

@@ -41,6 +41,32 @@ class Remember : public RowOp {
   Slot keys_, values_;
 };
 
+// A batch op, as a row may read what another row of the same step has stored.
+class Shift : public BatchOp {
+ public:
+  Shift(HeadLayout head, int distance, Slot initial, Slot output)
+      : head_(head), distance_(distance), initial_(initial), output_(output) {}
+
+  Needs needs() const override { return {{initial_}, {output_}}; }
+
+  void run(Step& step, int rows) const override {
+    for (int row = 0; row < rows; ++row) {
+      const int position = step.rows[row].position - distance_;
+      if (position < 0) {
+        std::memmove(step.at(output_, row), step.at(initial_, row), output_.width * sizeof(float));
+      } else {
+        step.kernels.recall(head_, step.rows[row].pages[position / kPagePositions],
+                            position % kPagePositions, step.at(output_, row));
+      }
+    }
+  }
+
+ private:
+  HeadLayout head_;
+  int distance_;
+  Slot initial_, output_;
+};
+
 class Attend : public BatchOp {
  public:
   Attend(std::vector<HeadLayout> heads, int group, Slot queries, float scale, int window,
@@ -127,17 +153,28 @@ class Attend : public BatchOp {
 
 }  // namespace
 
-std::unique_ptr<RowOp> make_remember(const Layout& layout, int channel, Slot keys, Slot values) {
+std::unique_ptr<RowOp> make_remember(const Layout& layout, int channel, std::optional<Slot> keys,
+                                     Slot values) {
   const Channel& shape = layout.channel(channel);
-  require(
-      keys.width == shape.heads * shape.key_size && values.width == shape.heads * shape.value_size,
-      "keys and values do not fit their cache channel");
-  return std::make_unique<Remember>(heads_of(layout, channel), keys, values);
+  require((keys ? keys->width : 0) == shape.heads * shape.key_size &&
+              values.width == shape.heads * shape.value_size,
+          "keys and values do not fit their cache channel");
+  return std::make_unique<Remember>(heads_of(layout, channel), keys.value_or(values), values);
+}
+
+std::unique_ptr<BatchOp> make_shift(const Layout& layout, int channel, int distance, Slot initial,
+                                    Slot output) {
+  const Channel& shape = layout.channel(channel);
+  require(distance > 0 && shape.heads == 1 && initial.width == shape.value_size &&
+              output.width == shape.value_size,
+          "a shift looks back, in a channel of one head as wide as its output");
+  return std::make_unique<Shift>(layout.head(channel, 0), distance, initial, output);
 }
 
 std::unique_ptr<BatchOp> make_attention(const Layout& layout, int channel, Slot queries,
                                         float scale, int window, Slot output) {
   const Channel& shape = layout.channel(channel);
+  require(shape.key_size > 0, "attention needs a channel with keys");
   const int group = queries.width / (shape.heads * shape.key_size);
   require(group > 0 && queries.width == group * shape.heads * shape.key_size &&
               output.width == 1LL * group * shape.heads * shape.value_size,

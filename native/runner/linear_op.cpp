@@ -36,9 +36,8 @@ class Linear : public BatchOp {
   // panel of each stream, for one block of rows.
   void run(Step& step, int rows) const override {
     const int panels = panels_;
-    // Loading a weight costs about as much as using it for two more rows.
-    const int threads =
-        std::min(panels, step.threads_for(panels * product_.panel_bytes * (rows + 2.0) / 3));
+    const size_t weight_bytes = panels * product_.panel_bytes;
+    const int threads = std::min(panels, step.threads_for(product_work(weight_bytes, rows)));
     const int steps = divide_up(divide_up(panels, threads), kStreams);
     const int block_rows = rows_per_block(rows);
     const int tasks_per_thread = steps * divide_up(rows, block_rows);
@@ -90,10 +89,8 @@ std::unique_ptr<BatchOp> make_linear(const Kernels& kernels, std::shared_ptr<con
                                      Slot input, std::optional<Slot> kept_input,
                                      std::optional<Slot> bias, Slot output) {
   require(matrix && &matrix->kernels() == &kernels, "the matrix was packed for other kernels");
-  const int columns = matrix->columns(), padded_rows = round_up(matrix->rows(), kWidestPanel);
-  require(
-      input.width == (matrix->format() == Format::int8 ? kernels.rounded_floats(columns) : columns),
-      "a linear's input does not fit its matrix");
+  const int padded_rows = round_up(matrix->rows(), kWidestPanel);
+  require(input.width == matrix->input_width(), "a linear's input does not fit its matrix");
   require(kept_input
               ? kept_input->width > 0 && size_t(kept_input->width) == matrix->kept().columns.size()
               : matrix->kept().columns.empty(),

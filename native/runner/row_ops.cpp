@@ -1,7 +1,10 @@
 #include "runner/row_ops.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <numeric>
+#include <tuple>
 
 #include "require.h"
 
@@ -42,18 +45,13 @@ std::unique_ptr<RowOp> make_input(Source source, Slot output) {
 }
 
 std::unique_ptr<RowOp> make_lookup(std::shared_ptr<const Matrix> table, Slot index, Slot output) {
-  require(table && index.width == 1 && output.width == table->columns(),
-          "a lookup turns one integer into a row of its table");
+  require(table && table->format() != Format::ternary && index.width == 1 &&
+              output.width == table->columns(),
+          "a lookup turns one integer into a row of its table, which is not ternary");
   const Needs needs = {{index}, {output}, table->read_scratch()};
   // A row is scattered through its panel, so every element is a load of its own.
   return row_op(needs, 4.0 * output.width, [=](Step& step, int row, float* scratch) {
-    int32_t wanted;
-    std::memcpy(&wanted, step.at(index, row), sizeof wanted);
-    if (wanted < 0 || wanted >= table->rows()) {
-      step.index_out_of_range = true;
-      wanted = 0;
-    }
-    table->read_row(wanted, scratch, step.at(output, row));
+    table->read_row(step.index(index, row, 0, table->rows()), scratch, step.at(output, row));
   });
 }
 
@@ -140,13 +138,58 @@ std::unique_ptr<RowOp> make_rope(Slot input, int head_size, bool adjacent, Slot 
   });
 }
 
-std::unique_ptr<RowOp> make_round(const Kernels& kernels, Slot input, Slot output) {
-  require(input.width > 0 && input.width <= kMostColumns &&
-              output.width == kernels.rounded_floats(input.width),
+std::unique_ptr<RowOp> make_softmax(Slot input, int size, Slot output) {
+  require(size > 0 && input.width % size == 0 && output.width == input.width,
+          "a softmax's size must divide its input, and its output is as wide");
+  return row_op({{input}, {output}}, 4.0 * input.width, [=](Step& step, int row, float*) {
+    step.kernels.softmax(step.at(input, row), step.at(output, row), size, input.width / size);
+  });
+}
+
+std::unique_ptr<RowOp> make_top_k(Slot input, bool indices, Slot output) {
+  require(output.width <= input.width, "top-k cannot keep more than there is");
+  const Needs needs = {{input}, {output}, size_t(input.width)};
+  return row_op(needs, 8.0 * input.width, [=](Step& step, int row, float* scratch) {
+    const float* values = step.at(input, row);
+    const auto rank = [&](int32_t i) {
+      return std::tuple(std::isnan(values[i]), std::isnan(values[i]) ? 0 : values[i], -i);
+    };
+    int32_t* order = reinterpret_cast<int32_t*>(scratch);
+    std::iota(order, order + input.width, 0);
+    std::partial_sort(order, order + output.width, order + input.width,
+                      [&](int32_t a, int32_t b) { return rank(a) > rank(b); });
+    float* target = step.at(output, row);
+    for (int i = 0; i < output.width; ++i) {
+      std::memmove(target + i, indices ? scratch + i : values + order[i], sizeof(float));
+    }
+  });
+}
+
+std::unique_ptr<RowOp> make_hash(std::vector<Slot> inputs, std::vector<int> multipliers,
+                                 int modulus, Slot output) {
+  require(inputs.size() == multipliers.size() && modulus > 0 && output.width == 1,
+          "a hash turns integers, each with a multiplier, into one integer");
+  return row_op({inputs, {output}}, 16, [=](Step& step, int row, float*) {
+    uint64_t mixed = 0;
+    bool complete = true;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const int32_t value = step.integer(inputs[i], row);
+      complete &= value >= 0;
+      mixed ^= uint64_t(value) * multipliers[i];
+    }
+    const int32_t result = complete ? static_cast<int32_t>(mixed % modulus) : modulus;
+    std::memcpy(step.at(output, row), &result, sizeof result);
+  });
+}
+
+std::unique_ptr<RowOp> make_round(const Kernels& kernels, Format format, Slot input, Slot output) {
+  require(is_integer(format) && input.width > 0 && input.width <= kMostColumns &&
+              output.width == kernels.rounded_floats(format, input.width),
           "rounded activations have the wrong width");
   const Needs needs = {{input}, {output}, size_t(round_up(input.width, kRotationBlock))};
   return row_op(needs, 3.0 * input.width, [=](Step& step, int row, float* scratch) {
-    step.kernels.round_activations(step.at(input, row), input.width, scratch, step.at(output, row));
+    step.kernels.round_activations(format, step.at(input, row), input.width, scratch,
+                                   step.at(output, row));
   });
 }
 

@@ -37,7 +37,19 @@ std::unique_ptr<RowOp> make_norm(Slot input, int size, bool centred, float epsil
 std::unique_ptr<RowOp> make_rope(Slot input, int head_size, bool adjacent, Slot cos, Slot sin,
                                  Slot output);
 
-// Rotates and rounds the input of an int8 product.
-std::unique_ptr<RowOp> make_round(const Kernels& kernels, Slot input, Slot output);
+// Of each run of `size` floats.
+std::unique_ptr<RowOp> make_softmax(Slot input, int size, Slot output);
+
+// The largest values of the input, or their int32 indices, best first and the lower index first
+// among equals. NaN ranks highest, so that it is never hidden.
+std::unique_ptr<RowOp> make_top_k(Slot input, bool indices, Slot output);
+
+// The exclusive or of each int32 input times its multiplier, modulo `modulus`. If any input is
+// negative, `modulus` itself.
+std::unique_ptr<RowOp> make_hash(std::vector<Slot> inputs, std::vector<int> multipliers,
+                                 int modulus, Slot output);
+
+// Rounds the input of a product with a matrix of this integer format.
+std::unique_ptr<RowOp> make_round(const Kernels& kernels, Format format, Slot input, Slot output);
 
 }  // namespace dunnock

@@ -61,7 +61,7 @@ std::vector<Output> Runner::run(Program& program, Cache& cache, const std::vecto
     step.spaces.push_back({output.data.get(), output.stride});
   }
   program.run(step);
-  require(!step.index_out_of_range, "a token or position lies outside its table");
+  require(!step.index_out_of_range, "an index lies outside its table");
   return outputs;
 }
 

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "cache.h"
@@ -62,12 +63,26 @@ struct Step {
   const Rows& rows;
   std::vector<Space> spaces;
   const std::vector<Workspace>& scratch;  // one per thread
-  // Tasks cannot throw, so a lookup out of range is reported here.
+  // Tasks cannot throw, so an index out of range is reported here.
   std::atomic<bool> index_out_of_range{false};
 
   size_t stride(Slot slot) const { return spaces[slot.space].stride; }
   float* at(Slot slot, int row) const {
     return spaces[slot.space].data + row * stride(slot) + slot.offset;
+  }
+
+  int32_t integer(Slot slot, int row, int column = 0) const {
+    int32_t value;
+    std::memcpy(&value, at(slot, row) + column, sizeof value);
+    return value;
+  }
+
+  // An integer that must lie below `limit`. One that does not becomes 0, and spoils the step.
+  int index(Slot slot, int row, int column, int limit) {
+    const int32_t value = integer(slot, row, column);
+    if (value >= 0 && value < limit) return value;
+    index_out_of_range = true;
+    return 0;
   }
 
   // How many threads repay the cost of sharing out this many multiply-adds, or their like.

@@ -60,4 +60,15 @@ DUNNOCK_INLINE Floats dot(Floats weights, Floats inputs, Floats sum) {
   return sum;
 }
 
+// Four planes of unsigned bytes, each at most 2, times four groups of signed bytes.
+// Such small products cannot saturate, so they are added in 16 bits and widened once.
+DUNNOCK_INLINE Ints dot_planes(const Bits (&planes)[4], const Ints (&groups)[4], Ints sum) {
+  const auto product = [&](int plane) {
+    return _mm256_maddubs_epi16((__m256i)planes[plane], (__m256i)groups[plane]);
+  };
+  const __m256i shorts = _mm256_add_epi16(_mm256_add_epi16(product(0), product(1)),
+                                          _mm256_add_epi16(product(2), product(3)));
+  return dot((Ints)shorts, splat(0x00010001), sum);
+}
+
 }  // namespace dunnock::DUNNOCK_ISA

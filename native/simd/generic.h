@@ -52,4 +52,16 @@ DUNNOCK_INLINE Floats dot(Floats weights, Floats inputs, Floats sum) {
   return multiply_add(weights, inputs, sum);
 }
 
+// Four planes of unsigned bytes, each at most 2, times four groups of signed bytes.
+DUNNOCK_INLINE Ints dot_planes(const Bits (&planes)[4], const Ints (&groups)[4], Ints sum) {
+  DUNNOCK_UNROLL
+  for (int plane = 0; plane < 4; ++plane) {
+    DUNNOCK_UNROLL
+    for (int shift = 24; shift >= 0; shift -= 8) {
+      sum += (Ints)(planes[plane] << shift >> 24) * ((Ints)((Bits)groups[plane] << shift) >> 24);
+    }
+  }
+  return sum;
+}
+
 }  // namespace dunnock::DUNNOCK_ISA

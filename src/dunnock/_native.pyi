@@ -19,6 +19,7 @@ class Format(enum.Enum):
     float16 = 1
     bfloat16 = 2
     int8 = 3
+    ternary = 4
 
 class Source(enum.Enum):
     token = 0
@@ -41,7 +42,7 @@ class Isa:
         scales: NDArray[np.float32],
     ) -> None:
         """Rotate and round `rows`, given as bytes, into `codes` and `scales`."""
-    def rounded_width(self, columns: int, /) -> int:
+    def rounded_width(self, format: Format, columns: int, /) -> int:
         """The floats of a frame that a rounded input takes."""
     def activation_limit(self, columns: int, /) -> int:
         """The integer that a row's largest activation is rounded to."""
@@ -96,7 +97,7 @@ class Slot:
     def width(self) -> int: ...
 
 class Layout:
-    def __init__(self, channels: Sequence[tuple[int, int, int]], halves: bool, /) -> None: ...
+    def __init__(self, channels: Sequence[tuple[int, int, int, bool]], /) -> None: ...
 
 class Cache:
     def __init__(self, layout: Layout, pages: int, /) -> None: ...
@@ -142,7 +143,30 @@ class Program:
         wanted_only: bool,
         /,
     ) -> None: ...
-    def round(self, input: Slot, output: Slot, wanted_only: bool, /) -> None: ...
+    def softmax(self, input: Slot, size: int, output: Slot, wanted_only: bool, /) -> None: ...
+    def top_k(self, input: Slot, indices: bool, output: Slot, wanted_only: bool, /) -> None: ...
+    def hash(
+        self,
+        inputs: Sequence[Slot],
+        multipliers: Sequence[int],
+        modulus: int,
+        output: Slot,
+        wanted_only: bool,
+        /,
+    ) -> None: ...
+    def experts(
+        self,
+        matrices: Sequence[Matrix],
+        choices: Slot,
+        inputs: Sequence[Slot],
+        biases: Slot | None,
+        output: Slot,
+        wanted_only: bool,
+    ) -> None: ...
+    def shift(
+        self, channel: int, distance: int, initial: Slot, output: Slot, wanted_only: bool, /
+    ) -> None: ...
+    def round(self, format: Format, input: Slot, output: Slot, wanted_only: bool, /) -> None: ...
     def linear(
         self,
         matrix: Matrix,
@@ -152,7 +176,7 @@ class Program:
         output: Slot,
         wanted_only: bool,
     ) -> None: ...
-    def remember(self, channel: int, keys: Slot, values: Slot, /) -> None: ...
+    def remember(self, channel: int, keys: Slot | None, values: Slot) -> None: ...
     def attention(
         self,
         channel: int,

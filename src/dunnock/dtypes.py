@@ -14,7 +14,8 @@ WEIGHT_DTYPES = (np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
 
 
 def name_of(dtype: np.dtype[Any]) -> str:
-    return "bfloat16" if dtype == BFLOAT16 else dtype.name
+    """A type that NumPy lacks is a record of one field, named after it."""
+    return dtype.names[0] if dtype.names else dtype.name
 
 
 def to_float32(array: NDArray[Any]) -> NDArray[np.float32]:

@@ -91,6 +91,11 @@ class Model:
         tasks = self._speaker.tasks(list(prompts), options)
         return [done.result() for done in request.run_all(self._speaker, tasks)]
 
+    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Completion:
+        """The assistant's reply to messages that each have a `role` and a `content`."""
+        (done,) = request.run_all(self._speaker, [self._speaker.chat_task(messages, options)])
+        return done.result()
+
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[Chunk]:
         """The text as it comes. Closing or dropping the iterator cancels the rest."""
         return request.stream(self._streamed(prompt, options))
@@ -109,6 +114,10 @@ class Model:
         """The log-probability of each token of `text`, where `generate` would have put it."""
         speaker = self._speaker
         return scoring.score_of(speaker, *speaker.scored_ids(text, prompt))
+
+    def _submit_chat(self, messages: object, options: Mapping[str, object]) -> Request:
+        task = self._speaker.chat_task(messages, options)
+        return request.submit(Request(self._speaker, task, streamed=True))
 
     def _streamed(self, prompt: Prompt, options: Mapping[str, object]) -> Request:
         (task,) = self._speaker.tasks([prompt], options)

@@ -114,6 +114,7 @@ class Several:
         return f"{self.each.description}, or a list of such"
 
     def accept(self, value: object) -> tuple[object, ...]:
+        value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
             return tuple(self.each.accept(item) for item in value)
         return (self.each.accept(value),)

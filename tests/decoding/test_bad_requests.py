@@ -21,6 +21,7 @@ BAD_CALLS = {
     "-1 is out of range": lambda model: model.logits([-1]),
     "whole numbers": lambda model: model.logits(np.array([1.0])),
     "flat list": lambda model: model.logits(np.array([[1, 2]])),
+    "flat list, not": lambda model: model.generate([np.array([1, 2])]),
     "list of token ids, not None": lambda model: model.generate(None),
     "list of token ids, not b'a'": lambda model: model.stream(b"a"),
     "list of token ids, not 'ab'": lambda model: model.logits("ab"),

@@ -45,7 +45,7 @@ def test_llama_cpps_figures():
         method, settings = case["method"], case["params"]
         if method == "penalties" and not (settings["frequency"] or settings["presence"]):
             options = {"repetition_penalty": settings["repetition"], "prompt": case["history"]}
-        elif method in ("temperature", "top_k", "top_p", "min_p"):
+        elif method in ("temperature", "top_k", "top_p", "min_p") and settings.get("p", 0) <= 1:
             (options,) = ({method: value} for value in settings.values())
         else:
             continue

@@ -1,6 +1,9 @@
 """The cache and the loop, seen through a model and the steps that reach its back end."""
 
 import gc
+import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -222,3 +225,40 @@ def test_stop_ends_at_the_context_and_refuses_a_longer_prompt(window_64):
         assert (len(got.tokens), got.finish_reason) == (count, reason)
     with pytest.raises(dunnock.DunnockError, match=r"65 tokens.*64"):
         window_64.generate(LONG[:65], overflow="stop")
+
+
+def test_samples_of_one_token_need_no_page_of_their_own(tiny_folder):
+    samples = with_pages(tiny_folder, 1).candidates([5] * 32, samples=2, max_tokens=1)
+    assert [(len(each.tokens), each.finish_reason) for each in samples] == [(1, "length")] * 2
+
+
+def test_ctrl_c_at_any_point_of_a_step_loses_no_page_and_no_other_request(tiny):
+    expected = tiny.generate("other", seed=2, max_tokens=40).tokens
+    for moment in range(1, 400, 3):
+        countdown = moment
+
+        def on_call(frame, event, argument):
+            nonlocal countdown
+            if "engine" in frame.f_code.co_filename and (countdown := countdown - 1) == 0:
+                signal.raise_signal(signal.SIGINT)
+
+        other = tiny.submit("other", seed=2, max_tokens=40)
+        sys.setprofile(on_call)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                tiny.candidates(LONG[:31], samples=2, max_tokens=50)
+        finally:
+            sys.setprofile(None)
+        assert other.result().tokens == expected
+        assert pool(tiny).in_use == 0
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_python_exits_cleanly_while_a_daemon_thread_generates(tiny_folder):
+    script = f"""if True:
+        import threading, time, dunnock
+        model = dunnock.load({str(tiny_folder)!r}, "bytes")
+        threading.Thread(target=lambda: model.generate("a", max_tokens=10**9), daemon=True).start()
+        time.sleep(0.2)
+    """
+    assert subprocess.run([sys.executable, "-c", script], timeout=60, check=False).returncode == 0

@@ -10,7 +10,7 @@ from support.plans import fed
 
 ISA = _native.Isa(_native.instruction_sets()[0])
 RUNNER = _native.Runner(ISA, 1, False)
-LAYOUT = _native.Layout([(2, 4, 4)], False)
+LAYOUT = _native.Layout([(2, 4, 4, False), (1, 0, 4, False)])
 FLOATS = _native.Matrix(RUNNER, Format.float32, 10, 8)
 CODES = _native.Matrix(RUNNER, Format.int8, 10, 8)
 COPY = [(Function.copy, 0, 0)]
@@ -41,16 +41,33 @@ BAD_OPS = {
     "norm of nothing": lambda p: p.norm(frame(8), 0, True, 0.0, None, None, frame(8), True),
     "norm gain": lambda p: p.norm(frame(8), 4, True, 0.0, frame(3), None, frame(8), True),
     "rope pairs": lambda p: p.rope(frame(8), 4, True, frame(3), frame(3), frame(8), True),
-    "round width": lambda p: p.round(frame(8), frame(8), True),
+    "round width": lambda p: p.round(Format.int8, frame(8), frame(8), True),
     "linear input": lambda p: p.linear(FLOATS, frame(7), None, None, frame(32), True),
     "linear output": lambda p: p.linear(FLOATS, frame(8), None, None, frame(10), True),
     "linear bias": lambda p: p.linear(FLOATS, frame(8), None, frame(10), frame(32), True),
     "unrounded input": lambda p: p.linear(CODES, frame(8), None, None, frame(32), True),
     "nothing kept": lambda p: p.linear(FLOATS, frame(8), frame(2), None, frame(32), True),
-    "no such channel": lambda p: p.remember(1, frame(8), frame(8)),
+    "no such channel": lambda p: p.remember(2, frame(8), frame(8)),
     "key width": lambda p: p.remember(0, frame(4), frame(8)),
     "query width": lambda p: p.attention(0, frame(12), 1.0, 0, frame(12), True),
     "mixed width": lambda p: p.attention(0, frame(16), 1.0, 0, frame(8), True),
+    "no keys": lambda p: p.attention(1, frame(8), 1.0, 0, frame(8), True),
+    "missing keys": lambda p: p.remember(0, None, frame(8)),
+    "shift ahead": lambda p: p.shift(1, -1, frame(4), frame(4), True),
+    "shift width": lambda p: p.shift(1, 1, frame(4), frame(3), True),
+    "softmax size": lambda p: p.softmax(frame(8), 3, frame(8), True),
+    "top-k count": lambda p: p.top_k(frame(2), True, frame(3), True),
+    "hash modulus": lambda p: p.hash([frame(1)], [3], 0, frame(1), True),
+    "no experts": lambda p: p.experts([], frame(1), [frame(8)], None, frame(10), True),
+    "mixed experts": lambda p: p.experts(
+        [FLOATS, CODES], frame(1), [frame(8)], None, frame(10), True
+    ),
+    "expert inputs": lambda p: p.experts([FLOATS], frame(2), [frame(8)], None, frame(20), True),
+    "expert input": lambda p: p.experts([FLOATS], frame(1), [frame(7)], None, frame(10), True),
+    "expert biases": lambda p: p.experts(
+        [FLOATS], frame(1), [frame(8)], frame(10), frame(10), True
+    ),
+    "expert output": lambda p: p.experts([FLOATS], frame(1), [frame(8)], None, frame(9), True),
     "negative window": lambda p: p.attention(0, frame(8), 1.0, -1, frame(8), True),
 }
 
@@ -78,12 +95,12 @@ BAD_CALLS = {
     "few codes": lambda: ISA.round_weights(
         Format.float32, raw(2, 32), np.zeros((2, 8), "b"), np.ones(2, "f")
     ),
-    "empty channel": lambda: _native.Layout([(1, 0, 4)], False),
+    "empty channel": lambda: _native.Layout([(1, 4, 0, False)]),
     "no pages": lambda: _native.Cache(LAYOUT, 0),
     "copy outside": lambda: RUNNER.copy_page(_native.Cache(LAYOUT, 2), 0, 2),
     "no threads": lambda: _native.Runner(ISA, 0, False),
     "other layout": lambda: RUNNER.run(
-        _native.Program(ISA, LAYOUT), _native.Cache(_native.Layout([], False), 1), []
+        _native.Program(ISA, LAYOUT), _native.Cache(_native.Layout([]), 1), []
     ),
     "unknown set": lambda: _native.Isa("sse"),
     "wide vocabulary": lambda: candidates(5),

@@ -119,3 +119,26 @@ def test_rows_of_tiny_and_huge_values_round_soundly(isa):
     x = np.array([[1e-42] * 64, [1e-20] * 64, [1e30] * 64], np.float32)
     product = run(plan.linear(fed(x), rounded(plan.Floats((np.ones((1, 64), np.float32),)))), 3)
     np.testing.assert_allclose(product[:, 0], 64 * x[:, 0], rtol=0.01, atol=1e-38)
+
+
+@pytest.mark.parametrize("shape", [*SHAPES, (5, 131072)])
+def test_ternary_products_are_exact(isa, shape):
+    random = np.random.default_rng(4)
+    trits = random.integers(-1, 2, size=shape, dtype=np.int8)
+    trits[0] = 1
+    codes = random.integers(-127, 128, size=(13, shape[1]))
+    codes[:, 0], codes[0], codes[1] = 127, 127, -127
+    matrix = plan.Ternary(shape, lambda start, stop: trits[start:stop], 0.25)
+    product = plan.linear(
+        fed(codes * 2 + random.uniform(-0.9, 0.9, codes.shape) * (abs(codes) < 127)), matrix
+    )
+    for backend in (NativeBackend(2), NumpyBackend()):
+        for rows in (1, 2, 3, 13):
+            np.testing.assert_allclose(
+                run(product, rows, backend), codes[:rows] @ trits.T / 2, rtol=2e-7
+            )
+
+
+def test_ternary_weights_take_two_bits():
+    runner = _native.Runner(_native.Isa("generic"), 1, False)
+    assert _native.Matrix(runner, _native.Format.ternary, 640, 1024).nbytes == 640 * (1024 // 4 + 4)

@@ -229,3 +229,21 @@ def test_tokenizer_objects(tiny_folder, tiny, gpt2_folder):
         model.generate("é")
     wrapped = open_tokenizer(transformers.AutoTokenizer.from_pretrained(gpt2_folder), 0)
     assert (wrapped.encode("Hello "), wrapped.end_token) == ([15496, 220], 50256)
+
+
+def test_what_a_tokenizer_can_only_misread_is_never_silent(caplog):
+    entries = [(piece, -1.0) for piece in ["<unk>", "</s>", "a", "b", "<", "/", "s", ">"]]
+    library = tokenizers.Tokenizer(tokenizers.models.Unigram(entries, unk_id=0))
+    library.add_special_tokens(["<unk>", "</s>"])
+    tokenizer = open_tokenizer(library, 0)
+    with pytest.raises(dunnock.DunnockError, match="holds '</s>'"):
+        tokenizer.encode("a</s>b")
+    assert tokenizer.encode("aéb") == [2, 0, 3]
+    assert "does not know 'é'" in caplog.text
+
+
+def test_an_added_token_that_is_also_a_byte():
+    library = trained("bytes")
+    library.add_tokens(["é"])  # which also stands for the byte 0xE9
+    tokenizer = open_tokenizer(library, 0)
+    assert tokenizer.decode(tokenizer.encode(" 鬱")) == " 鬱"

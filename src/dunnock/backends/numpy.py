@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dunnock.backends.protocol import Outputs, Span
 from dunnock.dtypes import to_float32
-from dunnock.plan import PAGE_POSITIONS, Floats, Layout, Matrix, Plan, Value, ops
+from dunnock.plan import PAGE_POSITIONS, Channel, Floats, Layout, Matrix, Plan, Ternary, Value, ops
 from dunnock.plan.weights import rotate, unrotate
 
 Array = NDArray[Any]
@@ -24,7 +24,12 @@ class _Rounded(NamedTuple):
     kept_columns: tuple[int, ...]
 
 
-Weights = Array | _Rounded
+class _Trits(NamedTuple):
+    trits: Array
+    scale: float
+
+
+Weights = Array | _Rounded | _Trits
 
 
 class NumpyBackend:
@@ -35,17 +40,21 @@ class NumpyBackend:
 
     def compile(self, plan: Plan) -> Plan:
         for value in plan.values:
-            op = value.op
-            if isinstance(op, ops.Linear | ops.Lookup) and op.matrix not in self._weights:
-                self._weights[op.matrix] = _read_whole(op.matrix)
+            for matrix in ops.matrices_of(value.op):
+                if matrix not in self._weights:
+                    self._weights[matrix] = _read_whole(matrix)
         return plan
 
     def new_cache(self, layout: Layout, pages: int) -> Cache:
-        def block(heads: int, size: int) -> Array:
-            dtype = np.float16 if layout.halves else np.float32
-            return np.zeros((PAGE_POSITIONS, heads, size), dtype)
+        def blocks(channel: Channel) -> tuple[Array, Array]:
+            heads, key_size, value_size, halves = channel
+            dtype = np.float16 if halves else np.float32
+            return (
+                np.zeros((PAGE_POSITIONS, heads, key_size), dtype),
+                np.zeros((PAGE_POSITIONS, heads, value_size), dtype),
+            )
 
-        return defaultdict(lambda: [(block(n, k), block(n, v)) for n, k, v in layout.channels])
+        return defaultdict(lambda: [blocks(channel) for channel in layout.channels])
 
     def copy_page(self, cache: Cache, source: int, target: int) -> None:
         cache[target] = [(keys.copy(), values.copy()) for keys, values in cache[source]]
@@ -86,6 +95,24 @@ class NumpyBackend:
                 )
             case ops.Norm():
                 return _norm(op, operands[0])
+            case ops.Experts():
+                return self._experts(op, *operands)
+            case ops.Softmax():
+                return _softmax(operands[0])
+            case ops.TopK():
+                ranks = np.where(np.isnan(operands[0]), -np.inf, -operands[0])
+                best = np.argsort(ranks, kind="stable")[:, : value.size]
+                return best if op.indices else np.take_along_axis(operands[0], best, axis=1)
+            case ops.Hash():
+                mixed = np.bitwise_xor.reduce(np.stack(operands, axis=1) * op.multipliers, axis=1)
+                return np.where(np.min(operands, axis=0) < 0, op.modulus, mixed % op.modulus)
+            case ops.Shift():
+                history = _through_cache(
+                    operands[0].reshape(rows, 1, -1), cache, op.channel, 1, span
+                )
+                before = np.full((op.distance, 1, value.size), -value.is_integer)
+                shifted = np.concatenate([before, history])[start : start + rows]
+                return shifted.reshape(rows, *value.shape).astype(operands[0].dtype)
             case ops.Rope():
                 return _rope(op, *operands)
             case ops.Attention():
@@ -97,15 +124,28 @@ class NumpyBackend:
             case _:
                 assert_never(op)
 
+    def _experts(self, op: ops.Experts, x: Array, choices: Array) -> Array:
+        inputs = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*choices.shape, x.shape[-1]))
+        result = np.empty((*choices.shape, op.matrices[0].shape[0]), np.float32)
+        for expert in np.unique(choices):
+            product = _product(self._weights[op.matrices[expert]], inputs[choices == expert])
+            result[choices == expert] = (
+                product if op.biases is None else product + op.biases[expert]
+            )
+        return result
+
 
 def _read_whole(matrix: Matrix) -> Weights:
     if isinstance(matrix, Floats):
         return to_float32(matrix.read(0, matrix.shape[0]))
+    if isinstance(matrix, Ternary):
+        return _Trits(matrix.read(0, matrix.shape[0]), matrix.scale)
     codes, scales, kept = matrix.read(0, matrix.shape[0])
     return _Rounded(codes, scales, to_float32(kept), matrix.kept_columns)
 
 
 def _lookup(weights: Weights, columns: int, indices: Array) -> Array:
+    assert not isinstance(weights, _Trits), "tables are never ternary"
     if not isinstance(weights, _Rounded):
         return np.asarray(weights[indices])
     rows: Array = unrotate(weights.codes[indices] * weights.scales[indices, None], columns)
@@ -114,6 +154,11 @@ def _lookup(weights: Weights, columns: int, indices: Array) -> Array:
 
 
 def _product(weights: Weights, x: Array) -> Array:
+    if isinstance(weights, _Trits):
+        largest = np.maximum(np.abs(x).max(axis=1, keepdims=True), 1e-5)
+        return np.asarray(
+            np.rint(x / largest * 127) @ weights.trits.T * largest / 127 * weights.scale
+        )
     if not isinstance(weights, _Rounded):
         return np.asarray(x @ weights.T)
     rest = x.copy()
@@ -143,28 +188,36 @@ def _rope(op: ops.Rope, x: Array, cos: Array, sin: Array) -> Array:
     return turned
 
 
+def _softmax(x: Array) -> Array:
+    weights = np.exp(x - x.max(axis=-1, keepdims=True))
+    return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+
+
+def _through_cache(rows: Array, cache: Cache, channel: int, port: int, span: Span) -> Array:
+    """Stores a span's keys (port 0) or values, and gives all so far as [positions, heads, size]."""
+    _, start, pages, _, _ = span
+    blocks = [cache[page][channel][port] for page in pages]
+    limit = 65504 if blocks[0].dtype == np.float16 else np.inf
+    for position, row in enumerate(np.clip(rows, -limit, limit), start):
+        blocks[position // PAGE_POSITIONS][position % PAGE_POSITIONS] = row
+    return np.concatenate(blocks, dtype=np.float32)[: start + len(rows)]
+
+
 def _attention(op: ops.Attention, operands: list[Array], cache: Cache, span: Span) -> Array:
     queries, *new = operands
-    tokens, start, pages, _, two_way = span
+    tokens, start, _, _, two_way = span
     positions = start + np.arange(len(tokens))
-
-    def through_cache(port: int) -> Array:
-        """Stores the span's keys or values, and gives all of them as [heads, positions, size]."""
-        blocks = [cache[page][op.channel][port] for page in pages]
-        limit = np.finfo(blocks[0].dtype).max
-        for position, row in zip(positions, np.clip(new[port], -limit, limit), strict=True):
-            blocks[position // PAGE_POSITIONS][position % PAGE_POSITIONS] = row
-        history = np.concatenate(blocks, dtype=np.float32)[: positions[-1] + 1]
-        return history.repeat(queries.shape[1] // history.shape[1], axis=1).swapaxes(0, 1)
-
-    keys, values = through_cache(0), through_cache(1)
+    group = queries.shape[1] // new[0].shape[1]
+    keys, values = (  # [heads, positions, size]
+        _through_cache(rows, cache, op.channel, port, span).repeat(group, axis=1).swapaxes(0, 1)
+        for port, rows in enumerate(new)
+    )
     key_positions = np.arange(positions[-1] + 1)
     seen = key_positions < np.maximum(positions + 1, two_way)[:, None]
     if op.window is not None:
         seen &= key_positions > positions[:, None] - op.window
     scores = np.where(seen, queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * op.scale, -np.inf)
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    weights /= weights.sum(axis=-1, keepdims=True)
+    weights = _softmax(scores)
     # Row by row, because a weight of zero would not hide an unseen NaN.
-    mixed = [weights[:, row, None, own] @ values[:, own] for row, own in enumerate(seen)]
+    mixed = [weights[:, row : row + 1, own] @ values[:, own] for row, own in enumerate(seen)]
     return np.stack(mixed)[:, :, 0]

@@ -31,16 +31,16 @@ _SHORT_NAMES = {
         for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
     },
 }
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
-_TOKENIZER_FILES = (*_TOKENIZERS, "tokenizer_config.json", "added_tokens.json")
-_MODEL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-*-of-*.safetensors",
-    *_TOKENIZER_FILES,
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tokenizer.pkl")
+_TOKENIZER_FILES = (
+    *_TOKENIZERS,
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "chat_template.jinja",
 )
+_SETTINGS = ("config.json", "generation_config.json")
+_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin")
 
 
 def is_hub_name(text: str) -> bool:
@@ -57,7 +57,8 @@ def model_folder(name: str, *, with_tokenizer: bool) -> Path:
     whole = weights and all(shard.exists() for shard in shards_of(weights))
     if folder and whole and (not with_tokenizer or _cached(name, _TOKENIZERS)):
         return folder
-    return _download(name, _MODEL_FILES)
+    folder = _download(name, (*_SETTINGS, *_SAFETENSORS, *_TOKENIZER_FILES))
+    return folder if weights_in(folder) else _download(name, _PICKLES)
 
 
 def tokenizer_folder(name: str) -> Path:

@@ -1,15 +1,26 @@
-"""A Hugging Face folder: `config.json`, and weights in one file or in shards."""
+"""Weights in one file or in shards, with any `config.json` beside them, as Hugging Face has it."""
 
 from pathlib import Path
 
 from dunnock.checkpoints.checkpoint import Checkpoint
+from dunnock.checkpoints.pytorch import read_pickled
 from dunnock.checkpoints.safetensors import read_safetensors
 from dunnock.checkpoints.tensor import Tensor
+from dunnock.checkpoints.training import tensors_in
 from dunnock.checkpoints.weight_file import WeightFile
 from dunnock.errors import DunnockError, listed, shown
 from dunnock.files import read_json
 
-WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+def is_shard(path: Path) -> bool:
+    return path.match("*model-*-of-*.*")
 
 
 def weights_in(folder: Path) -> Path | None:
@@ -28,17 +39,18 @@ def shards_of(weights: Path) -> list[Path]:
     return [weights.with_name(name) for name in sorted(set(places.values()))]
 
 
+def _tensors_of(file: WeightFile) -> dict[str, Tensor]:
+    if file.path.suffix == ".bin":
+        return tensors_in(read_pickled(file), file.path)
+    return read_safetensors(file)
+
+
 def read_huggingface(weights: Path) -> Checkpoint:
     config = weights.with_name("config.json")
-    if not config.exists():
-        raise DunnockError(
-            f"{weights} has no config.json beside it, so its architecture is unknown. "
-            "Copy that file from where the model was saved."
-        )
-    settings = read_json(config)
+    settings = read_json(config) if config.exists() else {}
     tensors: dict[str, Tensor] = {}
     for shard in shards_of(weights):
-        found = read_safetensors(WeightFile(shard))
+        found = _tensors_of(WeightFile(shard))
         if repeated := sorted(found.keys() & tensors.keys()):
             raise DunnockError(
                 f"{shard} repeats tensors of another shard ({listed(repeated)}), so the shards "
@@ -48,7 +60,7 @@ def read_huggingface(weights: Path) -> Checkpoint:
     generation = weights.with_name("generation_config.json")
     return Checkpoint(
         weights,
-        "huggingface",
+        "huggingface" if "model_type" in settings else "tensors",
         tensors,
         settings,
         read_json(generation) if generation.exists() else {},

@@ -4,15 +4,21 @@ import os
 from pathlib import Path
 
 from dunnock.checkpoints import hub
+from dunnock.checkpoints.base3 import meta_of, read_base3
 from dunnock.checkpoints.checkpoint import Checkpoint
-from dunnock.checkpoints.huggingface import WEIGHT_FILES, read_huggingface, weights_in
+from dunnock.checkpoints.discovery import newest_checkpoint
+from dunnock.checkpoints.huggingface import WEIGHT_FILES, is_shard, read_huggingface, weights_in
 from dunnock.checkpoints.llama2c import is_llama2c, read_llama2c
+from dunnock.checkpoints.pytorch import is_pytorch
 from dunnock.checkpoints.safetensors import is_safetensors
+from dunnock.checkpoints.training import read_training_checkpoint
 from dunnock.checkpoints.weight_file import WeightFile
-from dunnock.errors import DunnockError, listed
+from dunnock.errors import DunnockError
 
-_FORMATS = "Dunnock reads Hugging Face folders with safetensors weights, and llama2.c .bin files."
-_OTHER_FORMATS = {b"GGUF": "a GGUF file", b"PK\3\4": "a PyTorch or zip file", b"\x80": "a pickle"}
+_FORMATS = (
+    "Dunnock reads PyTorch checkpoints, safetensors, Hugging Face folders, llama2.c .bin files, "
+    "and base-3 .bin files with their .bin.meta beside them."
+)
 
 
 def open_checkpoint(source: str | os.PathLike[str], *, with_tokenizer: bool = True) -> Checkpoint:
@@ -29,24 +35,22 @@ def open_checkpoint(source: str | os.PathLike[str], *, with_tokenizer: bool = Tr
 
 
 def _open_folder(folder: Path) -> Checkpoint:
-    if weights := weights_in(folder):
-        return read_huggingface(weights)
-    models = [path for path in sorted(folder.glob("*.bin")) if is_llama2c(WeightFile(path))]
-    if len(models) > 1:
-        names = listed(path.name for path in models)
-        raise DunnockError(f"{folder} holds several models ({names}). Name the one to run.")
-    if not models:
-        raise DunnockError(f"{folder} holds no {WEIGHT_FILES[0]} and no other model. {_FORMATS}")
-    return _open_file(models[0])
+    return _open_file(weights_in(folder) or newest_checkpoint(folder))
 
 
 def _open_file(path: Path) -> Checkpoint:
-    file = WeightFile(path)
-    if path.name in ("config.json", *WEIGHT_FILES) or path.match("model-*-of-*.safetensors"):
+    if path.name == "config.json" or is_shard(path):
         return _open_folder(path.parent)
-    if path.suffix == ".safetensors" or is_safetensors(file):
+    if path.name.endswith(".bin.meta"):
+        return read_base3(WeightFile(path.with_suffix("")))
+    file = WeightFile(path)
+    if meta_of(path).exists():
+        return read_base3(file)
+    if path.name in WEIGHT_FILES or path.suffix == ".safetensors" or is_safetensors(file):
         return read_huggingface(path)
     if is_llama2c(file):
         return read_llama2c(file)
-    kinds = (kind for magic, kind in _OTHER_FORMATS.items() if file.start.startswith(magic))
-    raise DunnockError(f"{path} is {next(kinds, 'of no known format')}. {_FORMATS}")
+    if is_pytorch(file):
+        return read_training_checkpoint(file)
+    kind = "a GGUF file" if file.start.startswith(b"GGUF") else "of no known format"
+    raise DunnockError(f"{path} is {kind}. {_FORMATS}")

@@ -17,6 +17,7 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     _read_rows: Callable[[int, int], NDArray[Any]]  # from a start to a stop along the first axis
+    ternary_scale: float | None = None  # if set, the elements are -1, 0 and 1 times this
 
     @property
     def size(self) -> int:
@@ -28,6 +29,17 @@ class Tensor:
 
     def read(self) -> NDArray[Any]:
         return self._read_rows(0, self.shape[0] if self.shape else 1).reshape(self.shape)
+
+    def first_rows(self, count: int) -> "Tensor":
+        return Tensor((count, *self.shape[1:]), self.dtype, self._read_rows)
+
+    def item(self, index: int) -> "Tensor":
+        """One entry of the first axis."""
+
+        def read_rows(start: int, stop: int) -> NDArray[Any]:
+            return self._read_rows(index, index + 1)[0, start:stop]
+
+        return Tensor(self.shape[1:], self.dtype, read_rows)
 
     def transposed(self) -> "Tensor":
         """Of a matrix. Any of its rows costs a read of the whole."""

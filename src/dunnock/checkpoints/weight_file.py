@@ -36,6 +36,8 @@ class WeightFile:
         return status.st_size, status.st_mtime_ns, status.st_ino
 
     def read(self, offset: int, count: int) -> NDArray[np.uint8]:
+        if not 0 <= offset <= offset + count <= self.size:
+            raise DunnockError(f"{self.path} is damaged: it points outside itself. Copy it again.")
         with opened(self.path) as file:
             content = np.fromfile(file, np.uint8, count, offset=offset)
             unchanged = self._identify(file) == self._identity

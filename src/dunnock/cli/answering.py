@@ -2,12 +2,11 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dunnock.cli.terminal import Output
-from dunnock.model import Completion, Model, Request
+from dunnock.model import Completion, Request
 from dunnock.notices import logger
 
 
@@ -18,10 +17,9 @@ class Style:
     json: bool
 
 
-def answer(model: Model, prompt: str, options: Mapping[str, Any], style: Style) -> None:
-    output = Output()
-    request = model.submit(prompt, **options)
+def answer(request: Request, prompt: str, style: Style) -> None:
     try:
+        output = Output()
         if style.json:
             for completion in request.candidates():
                 output.write(json.dumps(_as_data(completion), ensure_ascii=False) + "\n")

@@ -12,7 +12,6 @@ _PROMPT_TOKENS, _NEW_TOKENS = 512, 128
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="A file, a folder or a hub name.")
     add_model_flags(parser)
     group = parser.add_argument_group("work")
     fitted = "Default: {}, or what fits the context.".format
@@ -33,7 +32,7 @@ def execute(arguments: argparse.Namespace) -> int:
     for name in ("prompt_tokens", "max_tokens", "sequences", "repeats"):
         if (value := getattr(arguments, name)) is not None:
             checked(f"--{name.replace('_', '-')}", Integer(1, 1 << 24), value)
-    model = load_model(arguments.model, arguments)
+    model = load_model(arguments)
     context = model.info.context
     measurements = bench(
         model,

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import dunnock
-from dunnock.cli import bench, run
+from dunnock.cli import bench, chat, inspect, run
 from dunnock.cli.terminal import report, show_notices
 from dunnock.errors import DunnockError
 
-_COMMANDS = {"run": run, "bench": bench}
+_COMMANDS = {"run": run, "chat": chat, "inspect": inspect, "bench": bench}
 _USER_ERROR, _INTERRUPTED = 2, 130
 
 
@@ -45,7 +45,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         debug = parsed.debug
         with show_notices(logging.ERROR if parsed.quiet else logging.INFO):
             status: int = parsed.execute(parsed)
-        sys.stdout.flush()
     except DunnockError as error:
         if debug:
             import traceback

@@ -9,12 +9,29 @@ from pathlib import Path
 from dunnock.errors import DunnockError, shown
 from dunnock.files import read_json
 from dunnock.model import Model, load
-from dunnock.notices import logger
+from dunnock.notices import logger, notice
+from dunnock.tools.locate import locate
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, *, running: bool = True) -> None:
+    """Without `running`, only the flags that say what the model is."""
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs="?",
+        help="A checkpoint, a folder above it, or a hub name. Default: $CHECKPOINT_DIR, or else "
+        "the working folder.",
+    )
     group = parser.add_argument_group("model")
-    group.add_argument("--tokenizer", metavar="T", help='A file, a folder, a hub name or "bytes".')
+    group.add_argument("--ckpt", "--hf-path", metavar="MODEL", help="In place of MODEL.")
+    group.add_argument("--source", metavar="S", help="nanochat's stage: base, mid, sft or rl.")
+    group.add_argument("--model-tag", metavar="T", help="nanochat's model, such as d20.")
+    group.add_argument("--step", metavar="N", type=int, help="Default: the newest.")
+    group.add_argument(
+        "--tokenizer",
+        metavar="T",
+        help='A file, a folder, a hub name, "bytes", or "cache" for nanochat\'s own.',
+    )
     group.add_argument(
         "--set",
         metavar="KEY=VALUE",
@@ -23,6 +40,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="A setting that the files lack or get wrong, such as context=256. Repeatable.",
     )
     group.add_argument("--settings", metavar="FILE", help="A JSON file of such settings.")
+    if not running:
+        return
+    group.add_argument(
+        "--compile", action="store_true", help="Not needed; accepted for old habits."
+    )
     group.add_argument(
         "--bits", metavar="N", type=int, help="8 narrows the weights; 0 runs them as stored."
     )
@@ -44,13 +66,29 @@ def parse_setting(text: str) -> tuple[str, object]:
         return name, value
 
 
-def load_model(source: str, arguments: argparse.Namespace) -> Model:
+def chosen_source(arguments: argparse.Namespace) -> str | Path:
+    """Worked out afresh at each call, so that a reload finds a newer checkpoint."""
+    if arguments.model is not None and arguments.ckpt is not None:
+        raise DunnockError(
+            f"There are two models, {arguments.model} and {arguments.ckpt}. Name one."
+        )
+    named = arguments.model if arguments.ckpt is None else arguments.ckpt
+    return locate(named, arguments.source, arguments.model_tag, arguments.step)
+
+
+def chosen_settings(arguments: argparse.Namespace) -> dict[str, object]:
     settings = read_json(Path(os.path.expanduser(arguments.settings))) if arguments.settings else {}
+    return settings | dict(map(parse_setting, arguments.set))
+
+
+def load_model(arguments: argparse.Namespace) -> Model:
+    if arguments.compile:
+        notice("--compile is not needed: Dunnock always runs on compiled kernels.")
     started = time.perf_counter()
     model = load(
-        source,
+        chosen_source(arguments),
         arguments.tokenizer,
-        settings=settings | dict(map(parse_setting, arguments.set)),
+        settings=chosen_settings(arguments),
         bits=arguments.bits,
         cache_mb=arguments.cache_mb,
         backend=arguments.backend,
@@ -62,4 +100,5 @@ def load_model(source: str, arguments: argparse.Namespace) -> Model:
     facts += [f"loss {info.loss:.4f}"] if info.loss is not None else []
     logger.info("Loaded %s in %.2f s", info.file, time.perf_counter() - started)
     logger.info("Model: %s; %s", ", ".join(facts), model._how)
+    logger.info("Tokenizer: %s", model.tokenizer.source)
     return model

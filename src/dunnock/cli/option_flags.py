@@ -1,11 +1,24 @@
 """One flag per option, derived from the `Options` dataclass."""
 
 import argparse
+import contextlib
 import dataclasses
+import json
+import re
 from collections.abc import Callable
 from typing import Any
 
-from dunnock.options import FIELDS, Flag, Integer, Kind, Number, Options, Several, Token
+from dunnock.options import (
+    FIELDS,
+    Flag,
+    Integer,
+    Kind,
+    Number,
+    Options,
+    Several,
+    Token,
+    checked_options,
+)
 
 _OTHER_SPELLINGS = {
     "max_tokens": ["-n"],
@@ -52,6 +65,24 @@ def _placeholder(kind: Kind) -> str:
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in FIELDS if (value := getattr(arguments, name)) is not None}
+
+
+def parse_option(text: str) -> tuple[str, object]:
+    """NAME VALUE or NAME=VALUE, as typed after /set. With no value, the option is unset."""
+    spelling, _, value = re.sub(r"^(\S+?)(\s*=\s*|\s+)", r"\1=", text.strip()).partition("=")
+    short = {flag: name for name, flags in _OTHER_SPELLINGS.items() for flag in flags}
+    name = short.get(spelling, spelling.lstrip("-").replace("-", "_"))
+    checked_options({name: None})
+    if not value:
+        return name, None
+    kind = FIELDS[name].metadata["kind"]
+    parsed: object = value
+    with contextlib.suppress(ValueError):  # the check below says what the option takes
+        if isinstance(kind, Flag) or value[0] in '"[':
+            parsed = json.loads(value.lower() if isinstance(kind, Flag) else value)
+        else:
+            parsed = converter(kind)(value)
+    return name, checked_options({name: parsed})[name]
 
 
 def in_force(options: Options) -> str:

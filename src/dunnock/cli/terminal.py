@@ -21,6 +21,8 @@ class Output:
     """Standard output, flushed as text comes."""
 
     def __init__(self) -> None:
+        if sys.stdout is None:
+            raise DunnockError("Standard output is closed, so there is nowhere to write.")
         self._stream: TextIO = sys.stdout
         self._on_terminal = self._stream.isatty()
         if hasattr(self._stream, "reconfigure"):
@@ -38,8 +40,13 @@ class Output:
             raise DunnockError(f"Cannot write the output: {error.strerror}.") from error
 
 
+def tell(message: str) -> None:
+    """For what the user has asked to see, or must, even under --quiet."""
+    print(_harmless(message), file=sys.stderr)
+
+
 def report(error: object) -> None:
-    print(_harmless(f"dunnock: {error}"), file=sys.stderr)
+    tell(f"dunnock: {error}")
 
 
 class _Formatter(logging.Formatter):

@@ -38,7 +38,7 @@ class Sampling:
 
         shared, each = self._worst_case_pages()
         speaker.scheduler.check_room(shared + each)
-        room = (speaker.scheduler.pool.limit - shared) // max(each, 1)
+        room = (speaker.scheduler.pool.limit - shared) // each if each else MOST_SEQUENCES
         # Samples that do not fit in the cache, or in a step, wait for earlier ones to end.
         self._most_lanes = min(task.options.samples, MOST_SEQUENCES, room)
         self.job = Job(
@@ -70,7 +70,7 @@ class Sampling:
         if len(self.prompt) < len(self._task.prompt):
             self._note_overflow()
         started = time.perf_counter()
-        self._prompt_sequence = lease.start()
+        self._prompt_sequence = lease.start(two_way=len(self.prompt) * self._speaker.two_way)
         prompt = Feed(self._prompt_sequence, self.prompt)
         yield [prompt]
         self._decode_started = time.perf_counter()
@@ -112,9 +112,11 @@ class Sampling:
     def _restart(self, lease: Lease, feed: Feed, token: int) -> None:
         """Replaces a full sequence. Positions begin again, so its cache cannot be kept."""
         self._note_overflow()
-        feed.tokens = self._window.visible([*feed.sequence.tokens, token])
+        full = [*feed.sequence.tokens, token]
+        feed.tokens = self._window.visible(full)
+        two_way = max(feed.sequence.two_way - (len(full) - len(feed.tokens)), 0)
         lease.release(feed.sequence)
-        feed.sequence = lease.start(reusable=False)
+        feed.sequence = lease.start(two_way=two_way, reusable=False)
 
     def _note_overflow(self) -> None:
         if not self._overflowed and (message := self._window.notice(len(self._task.prompt))):

@@ -38,7 +38,7 @@ def score_of(speaker: Speaker, prompt: list[int], tokens: list[int]) -> Score:
         for row, total in enumerate(totals):
             logprobs.append(logits.item(row, ids[start + row + 1]) - total)
 
-    _read_logits(speaker, ids[:-1], len(prompt) - 1, 0, read)
+    _read_logits(speaker, ids[:-1], len(prompt) - 1, len(prompt) * speaker.two_way, read)
     return Score(tokens, logprobs)
 
 

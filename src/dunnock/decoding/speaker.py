@@ -1,5 +1,7 @@
 """A model as decoding sees it, and the checks that turn a caller's arguments into a task."""
 
+import dataclasses
+import functools
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,8 +10,10 @@ from typing import Any
 from dunnock._native import Isa
 from dunnock.engine import Scheduler
 from dunnock.errors import DunnockError, shown
+from dunnock.notices import notice
 from dunnock.options import SEEDS, Options, resolve
 from dunnock.text import Template, Tokenizer
+from dunnock.text.chat import ChatFormat, chat_format, checked_messages
 from dunnock.text.streams import shared_length
 from dunnock.text.tokenizer import checked_ids
 
@@ -36,6 +40,7 @@ class Speaker:
     context: int
     defaults: Mapping[str, Any]
     start_token: int | None
+    two_way: bool  # whether the tokens of a prompt all see each other
 
     @property
     def vocabulary(self) -> int:
@@ -68,6 +73,26 @@ class Speaker:
                 raise DunnockError(f"{where}{error}") from error.__cause__
             tasks.append(Task(ids, options, (seed + index) % SEEDS, stop_tokens, bans))
         return tasks
+
+    @functools.cached_property
+    def _chat_format(self) -> ChatFormat:
+        found = chat_format(self.tokenizer, self.template(resolve({}, self.defaults)).opening)
+        if found.notice:
+            notice(found.notice)
+        return found
+
+    def chat_task(self, messages: object, given: Mapping[str, object]) -> Task:
+        """The format's ends of a turn join the model's own defaults."""
+        if given.get("template") is not None:
+            raise DunnockError("A chat has its own format, so takes no template. Drop that option.")
+        checked, form = checked_messages(messages), self._chat_format
+        ends = {
+            "stop_tokens": (*self.defaults.get("stop_tokens", ()), *form.stop_tokens),
+            "stop": (*self.defaults.get("stop", ()), *form.stop),
+        }
+        speaker = dataclasses.replace(self, defaults={**self.defaults, **ends})
+        (task,) = speaker.tasks([self._known(form.encode(checked))], given)
+        return task
 
     def scored_ids(self, text: Prompt, prompt: Prompt) -> tuple[list[int], list[int]]:
         """What precedes a text that is to be scored, and the text's own ids."""

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dunnock.backends.protocol import PAGE_POSITIONS, Backend, Outputs, Span
+from dunnock.engine.interrupts import DeferredInterrupt
 from dunnock.engine.pages import PagePool
 from dunnock.engine.sequences import Lease, Sequence
 from dunnock.errors import DunnockError
@@ -121,29 +122,35 @@ class Scheduler:
         """Never waits, so it is safe in a finaliser. If a step is running, the next one acts."""
         if job.done or job.cancelled:
             return
-        job.cancelled = True
-        self._cancelled.append(job)
-        if self._driving.acquire(blocking=False):
-            try:
-                self._drop_cancelled()
-            finally:
-                self._driving.release()
-                self._wake_watchers()
+        with DeferredInterrupt():
+            job.cancelled = True
+            self._cancelled.append(job)
+            if self._driving.acquire(blocking=False):
+                try:
+                    self._drop_cancelled()
+                finally:
+                    self._driving.release()
+                    self._wake_watchers()
 
     def drive(self, until: Callable[[], object]) -> None:
         """Runs steps, or watches another thread run them, until the condition holds."""
+        if until():
+            return
         driving = self._driving
-        while not until():
-            # Locks are not fair, so queueing on this one could outlast our own job.
-            if driving.locked():
-                self._watch_one_step()
-                continue
-            try:
-                with driving:
-                    self._step()
-            finally:
-                if self._watchers:
-                    self._wake_watchers()
+        with DeferredInterrupt() as interrupt:
+            while not until():
+                # Locks are not fair, so queueing on this one could outlast our own job.
+                if driving.locked():
+                    self._watch_one_step()
+                else:
+                    try:
+                        with driving:
+                            self._step()
+                    finally:
+                        if self._watchers:
+                            self._wake_watchers()
+                if interrupt.pending:
+                    interrupt.deliver()
 
     def _watch_one_step(self) -> None:
         with self._stepped:
@@ -167,7 +174,7 @@ class Scheduler:
         if not spans:
             return
         try:
-            # Nothing is recorded until this returns, so Ctrl-C here leaves every job sound.
+            # Nothing is recorded until this returns, so an exit here leaves every job sound.
             outputs = self._run(self._program, self._cache, spans)
         except Exception as error:
             self._fail(parts, error)

@@ -4,26 +4,49 @@ import dataclasses
 from collections.abc import Mapping
 
 from dunnock.checkpoints import Checkpoint
-from dunnock.errors import DunnockError, shown
-from dunnock.families import gpt2, llama, llama2c
+from dunnock.errors import DunnockError, listed, shown
+from dunnock.families import (
+    bitnet,
+    gpt2,
+    lecture,
+    llama,
+    llama2c,
+    nanochat,
+    nanogpt,
+    qa,
+    regex,
+    scratch,
+)
 from dunnock.families.family import Description, Family
 from dunnock.families.settings import Settings
 from dunnock.families.weights import Weights
 
-__all__ = ["Description", "describe"]
+__all__ = ["Description", "UnknownFamilyError", "describe"]
 
-FAMILIES: tuple[Family, ...] = (llama, gpt2, llama2c)
+# The first that recognises a checkpoint takes it, so the narrower come first.
+FAMILIES: tuple[Family, ...] = (
+    llama,
+    gpt2,
+    llama2c,
+    nanochat,
+    bitnet,
+    nanogpt,
+    regex,
+    qa,
+    scratch,
+    lecture,
+)
+
+
+class UnknownFamilyError(DunnockError):
+    pass
 
 
 def describe(checkpoint: Checkpoint, overrides: Mapping[str, object]) -> Description:
-    family = next((family for family in FAMILIES if family.recognises(checkpoint)), None)
-    if family is None:
-        raise DunnockError(
-            f"{checkpoint.path} is a model of type {shown(checkpoint.settings.get('model_type'))}, "
-            "which Dunnock does not know. It runs the Hugging Face types llama, mistral, qwen2, "
-            "qwen3 and gpt2, and llama2.c models."
-        )
     settings, weights = Settings(checkpoint, overrides), Weights(checkpoint)
+    family = next((each for each in FAMILIES if each.recognises(checkpoint, weights)), None)
+    if family is None:
+        raise _unknown(checkpoint, weights)
     description = family.describe(checkpoint, settings, weights)
     settings.finish()
     weights.finish()
@@ -31,5 +54,24 @@ def describe(checkpoint: Checkpoint, overrides: Mapping[str, object]) -> Descrip
         description,
         settings=settings.used,
         assumptions=tuple(settings.assumptions),
-        parameters=weights.parameters,
+        sizes=weights.sizes,
+    )
+
+
+def _unknown(checkpoint: Checkpoint, weights: Weights) -> DunnockError:
+    if checkpoint.format == "huggingface":
+        return DunnockError(
+            f"{checkpoint.path} is a model of type {shown(checkpoint.settings['model_type'])}, "
+            "which Dunnock does not know. The Hugging Face types that it runs are llama, mistral, "
+            "qwen2, qwen3, gpt2 and nanochat-moe."
+        )
+    if weights.first("model.embed_tokens.weight", "embed_tokens.weight", "wte.weight"):
+        return DunnockError(
+            f"{checkpoint.path} has a Hugging Face model's tensors, but no config.json that gives "
+            "its model_type. Save the model with save_pretrained, and name that folder."
+        )
+    return UnknownFamilyError(
+        f"{checkpoint.path} is of no family that Dunnock knows: its tensors are "
+        f"{listed(checkpoint.tensors, 4) or 'none'}. `dunnock inspect` shows them all, and what "
+        "to try next."
     )

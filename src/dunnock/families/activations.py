@@ -28,6 +28,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": gelu_tanh,
     "gelu_python_tanh": gelu_tanh,
     "gelu_pytorch_tanh": gelu_tanh,
+    "gelu_tanh": gelu_tanh,  # our own name
     "quick_gelu": lambda x: x * sigmoid(1.702 * x),
     "relu": relu,
     "relu2": squared_relu,

@@ -5,7 +5,7 @@ from typing import Any
 
 from dunnock.checkpoints import Checkpoint
 from dunnock.errors import DunnockError, listed, shown
-from dunnock.families.family import Description
+from dunnock.families.family import Description, Tokenizers
 from dunnock.families.settings import Settings
 from dunnock.options import checked_options
 from dunnock.plan import Value
@@ -40,13 +40,14 @@ _OTHER_GENERATION_KEYS = {
 # Config fields that concern training, bookkeeping or generation.
 _HARMLESS = re.compile(
     r"_.*|.*(_token_id|_version|drop|dropout|dtype|_penalty|_tokens|_length|_implementation)"
-    r"|(summary|output|return|transformers|unsloth|tf|forced|num_beam|pad|bos|eos)([_.s].*)?"
+    r"|(summary|return|transformers|unsloth|tf|forced|num_beam|pad|bos|eos)([_.s].*)?"
     r"|architectures|model_type|initializer_range|use_cache|pretraining_tp|is_llama_config|n_ctx"
     r"|n_special|predict_special_tokens|task_specific_params|id2label|label2id|num_labels"
     r"|problem_type|finetuning_task|gradient_checkpointing|tokenizer_class|torchscript|prefix"
     r"|reorder_and_upcast_attn|is_decoder|use_bfloat16|chunk_size_feed_forward|early_stopping"
     r"|do_sample|temperature|top_k|top_p|typical_p|(encoder_)?no_repeat_ngram_size"
     r"|num_return_sequences|max_window_layers"
+    r"|output_(attentions|hidden_states|scores|logits|past)"
 )
 # Parts of the names that other architectures give to fields of their maths.
 _MATHS = re.compile(
@@ -65,23 +66,26 @@ def is_of_type(checkpoint: Checkpoint, *model_types: str) -> bool:
 def description(
     checkpoint: Checkpoint, settings: Settings, logits: Value, context: int
 ) -> Description:
-    _check_unread_fields(settings)
     token_ids = {
-        key: checkpoint.generation.get(key, checkpoint.settings.get(key))
+        key: settings.get(key)
+        if settings.is_overridden(key)
+        else checkpoint.generation.get(key, checkpoint.settings.get(key))
         for key in ("bos_token_id", "eos_token_id")
     }
+    _check_unread_fields(settings)
     defaults = _defaults(checkpoint, checkpoint.generation | token_ids, settings)
     # Tiny models are often saved with the ids of their large relatives.
     for name in defaults.keys() & {"stop_tokens", "ban_tokens"}:
         defaults[name] = tuple(n for n in defaults[name] if isinstance(n, int) and n < logits.size)
     start = token_ids["bos_token_id"]
+    model_type = checkpoint.settings["model_type"]
     return Description(
-        checkpoint.settings["model_type"],
+        model_type,
         logits,
         context,
-        defaults,
+        Tokenizers(("tokenizer.json", "tokenizer.model"), or_gpt2=model_type == "gpt2"),
+        lambda _: defaults,
         start_token=start if isinstance(start, int) and 0 <= start < logits.size else None,
-        tokenizer_files=("tokenizer.json", "tokenizer.model"),
     )
 
 
@@ -106,6 +110,7 @@ def _defaults(checkpoint: Checkpoint, keys: dict[str, Any], settings: Settings) 
 
 def _check_unread_fields(settings: Settings) -> None:
     """A field that Dunnock does not read must not be one that changes the maths."""
+    settings.require(settings.flag("is_causal", True), "it is not causal, so it cannot generate")
     ignored = []
     for name, value in settings.unread().items():
         switched_off = not value or (

@@ -14,9 +14,10 @@ from dunnock.plan import Value
 # Where a config is silent, transformers' own defaults apply.
 _CONTEXTS = {"llama": 2048, "mistral": 131072, "qwen2": 32768, "qwen3": 32768}
 _WINDOW = 4096
+_HEAD = "lm_head.weight"
 
 
-def recognises(checkpoint: Checkpoint) -> bool:
+def recognises(checkpoint: Checkpoint, weights: Weights) -> bool:
     return huggingface.is_of_type(checkpoint, *_CONTEXTS)
 
 
@@ -36,7 +37,10 @@ def describe(checkpoint: Checkpoint, settings: Settings, weights: Weights) -> De
     context = settings.context(trained, can_grow=True)
     window, windowed_layers = _windows(kind, settings, layers)
     prefix = "" if "embed_tokens.weight" in weights else "model."
-    embedding = weights.matrix(f"{prefix}embed_tokens.weight", settings.size("vocab_size"), width)
+    tied, vocabulary = settings.flag("tie_word_embeddings", False), settings.size("vocab_size")
+    embedding = weights.embedding(
+        f"{prefix}embed_tokens.weight", _HEAD, vocabulary, width, tied=tied
+    )
     rope = configured_rotary(settings, head_size, trained)
 
     def norm(x: Value, name: str) -> Value:
@@ -63,8 +67,7 @@ def describe(checkpoint: Checkpoint, settings: Settings, weights: Weights) -> De
         name = f"{prefix}layers.{layer}"
         x += attention(norm(x, f"{name}.input_layernorm"), f"{name}.self_attn", layer)
         x += mlp(norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp")
-    tied = settings.flag("tie_word_embeddings", False)
-    head = weights.head_matrix("lm_head.weight", embedding, tied=tied)
+    head = weights.head_matrix(_HEAD, embedding, tied=tied)
     weights.ignore(r".*rotary_emb\.inv_freq")
     logits = plan.head(norm(x, f"{prefix}norm"), head)
     return huggingface.description(checkpoint, settings, logits, context)

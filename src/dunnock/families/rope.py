@@ -27,6 +27,13 @@ class _Scaling:
 
     def __init__(self, settings: Settings, head_size: int, context: int) -> None:
         old, new = settings.get("rope_scaling"), settings.get("rope_parameters")
+        # The two names mean the same, so overriding either replaces both.
+        if settings.is_overridden("rope_parameters"):
+            old = None
+        elif settings.is_overridden("rope_scaling"):
+            old = old or {"rope_type": "default"}
+        elif old and new and old != new:
+            settings.assume("rope_scaling is applied, at the base that rope_parameters gives.")
         for each in (old, new):
             settings.require(
                 not each or isinstance(each, dict), "RoPE's settings are not an object"
@@ -35,7 +42,7 @@ class _Scaling:
         self.unread: dict[str, Any] = dict(old or new or {})
         self.base = settings.get("rope_theta", _POSITIVE)
         recorded_base = self.take("rope_theta", (new or {}).get("rope_theta"))
-        if not settings.is_overridden("rope_theta"):
+        if not (self.base and settings.is_overridden("rope_theta")):
             self.base = settings.used["rope_theta"] = recorded_base or self.base or 10000.0
         self.plain = frequencies(head_size, self.base)
 

@@ -1,13 +1,17 @@
-"""From a plan to a scheduler that runs it: the back end, the width of the weights, the cache."""
+"""From a described model to one that runs: the back end, the width of the weights, the cache."""
 
 import random
 
 import numpy as np
 
 from dunnock.backends.protocol import Backend
+from dunnock.decoding.speaker import Speaker
 from dunnock.engine import PagePool, Scheduler, pages_for
 from dunnock.errors import DunnockError
+from dunnock.isa import chosen_isa
+from dunnock.loading.identity import Identity
 from dunnock.plan import Plan
+from dunnock.plan.passes import optimise
 from dunnock.quantise import int8
 
 BACKENDS = ("auto", "native", "numpy")
@@ -31,7 +35,33 @@ def new_backend(name: str, threads: int | None) -> Backend:
     return NativeBackend(threads)
 
 
-def at_8_bits(plan: Plan, backend: Backend, context: int) -> Plan:
+def new_speaker(
+    identity: Identity, backend: Backend, *, bits: int | None, cache_mb: float | None
+) -> Speaker:
+    description = identity.description
+    plan = optimise(Plan({"logits": description.logits}))
+    try:
+        if bits:
+            plan = _at_8_bits(plan, backend, description.context)
+        scheduler = _new_scheduler(plan, backend, description.context, cache_mb)
+    except MemoryError:
+        advice = "Free some" if bits else "Free some, or use bits=8"
+        raise DunnockError(
+            f"There is not enough memory for {identity.info.file}. {advice}."
+        ) from None
+    return Speaker(
+        scheduler,
+        chosen_isa(),
+        identity.tokenizer,
+        description.logits.size,
+        description.context,
+        dict(identity.info.defaults),
+        identity.start_token,
+        description.two_way,
+    )
+
+
+def _at_8_bits(plan: Plan, backend: Backend, context: int) -> Plan:
     """Random ids show the head's largest columns as well as real text does."""
     generator = random.Random(0)
     rows = plan.outputs["logits"].size
@@ -46,7 +76,7 @@ def at_8_bits(plan: Plan, backend: Backend, context: int) -> Plan:
     return int8.round_head(body, np.asarray(outputs["head_input"]))
 
 
-def new_scheduler(plan: Plan, backend: Backend, context: int, cache_mb: float | None) -> Scheduler:
+def _new_scheduler(plan: Plan, backend: Backend, context: int, cache_mb: float | None) -> Scheduler:
     page_bytes = max(plan.layout.page_bytes, 1)
     if cache_mb is None:
         # Always enough for a sample of a whole context beside the prompt that it was forked from.

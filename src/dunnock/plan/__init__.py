@@ -3,6 +3,8 @@
 from dunnock.plan.build import (
     Rotary,
     attention,
+    experts,
+    hashed,
     head,
     layer_norm,
     linear,
@@ -10,11 +12,14 @@ from dunnock.plan.build import (
     position,
     rms_norm,
     rotary,
+    shift,
+    softmax,
     token,
+    top_k,
 )
 from dunnock.plan.functions import FUNCTIONS
 from dunnock.plan.graph import PAGE_POSITIONS, Channel, Layout, Plan, Value, apply, constant
-from dunnock.plan.weights import Floats, Int8, Matrix
+from dunnock.plan.weights import Floats, Int8, Matrix, Ternary
 
 __all__ = [
     "FUNCTIONS",
@@ -26,10 +31,13 @@ __all__ = [
     "Matrix",
     "Plan",
     "Rotary",
+    "Ternary",
     "Value",
     "apply",
     "attention",
     "constant",
+    "experts",
+    "hashed",
     "head",
     "layer_norm",
     "linear",
@@ -37,5 +45,8 @@ __all__ = [
     "position",
     "rms_norm",
     "rotary",
+    "shift",
+    "softmax",
     "token",
+    "top_k",
 ]

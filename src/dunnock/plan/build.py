@@ -1,12 +1,27 @@
 """The words that a family uses to describe its model. A mistake in shapes is a ValueError."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from dunnock.plan.graph import Value, apply
-from dunnock.plan.ops import Attention, Head, Input, Linear, Lookup, Norm, Rope, Vector
+from dunnock.plan.ops import (
+    Attention,
+    Experts,
+    Hash,
+    Head,
+    Input,
+    Linear,
+    Lookup,
+    Norm,
+    Rope,
+    Shift,
+    Softmax,
+    TopK,
+    Vector,
+)
 from dunnock.plan.weights import Matrix
 
 
@@ -24,7 +39,7 @@ def position() -> Value:
 
 
 def lookup(table: Matrix, index: Value) -> Value:
-    _require(isinstance(index.op, Input), "a lookup's index is a token or a position")
+    _require(index.is_integer and index.size == 1, "a lookup's index is one integer")
     return Value(Lookup(table), (index,), (table.shape[1],))
 
 
@@ -42,6 +57,40 @@ def linear(x: Value, matrix: Matrix, bias: Vector | None = None) -> Value:
 
 def head(x: Value, matrix: Matrix, bias: Vector | None = None) -> Value:
     return _product(Head(matrix, bias), x)
+
+
+def experts(
+    x: Value, choices: Value, matrices: Sequence[Matrix], biases: NDArray[np.float32] | None = None
+) -> Value:
+    """`x` is one input for all the chosen experts, or one for each. Only those are computed."""
+    rows, columns = matrices[0].shape
+    _require(all(each.shape == (rows, columns) for each in matrices), "experts differ in shape")
+    _require(choices.is_integer and len(choices.shape) == 1, "choices are a list of integers")
+    _require(x.shape in ((columns,), (choices.size, columns)), f"experts cannot take {x.shape}")
+    _require(biases is None or biases.shape == (len(matrices), rows), "each expert has one bias")
+    return Value(Experts(tuple(matrices), biases), (x, choices), (choices.size, rows))
+
+
+def top_k(x: Value, k: int) -> tuple[Value, Value]:
+    """The largest values, and their indices."""
+    _require(len(x.shape) == 1 and 0 < k <= x.size, f"cannot take the best {k} of {x.shape}")
+    return Value(TopK(indices=False), (x,), (k,)), Value(TopK(indices=True), (x,), (k,))
+
+
+def softmax(x: Value) -> Value:
+    return Value(Softmax(), (x,), x.shape)
+
+
+def hashed(multipliers: Mapping[Value, int], modulus: int) -> Value:
+    _require(
+        all(each.is_integer and each.size == 1 for each in multipliers), "a hash is of integers"
+    )
+    return Value(Hash(tuple(multipliers.values()), modulus), tuple(multipliers), ())
+
+
+def shift(x: Value, distance: int = 1, *, channel: int) -> Value:
+    _require(distance > 0, "a shift looks back")
+    return Value(Shift(channel, distance), (x,), x.shape)
 
 
 def _norm(op: Norm, x: Value) -> Value:

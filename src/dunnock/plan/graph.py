@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dunnock.plan.ops import Attention, Constant, Instruction, Map, Op, Reshape, Take
+import dunnock.plan.ops as ops
+from dunnock.plan.ops import Constant, Instruction, Map, Op, Reshape, Take
 
 PAGE_POSITIONS = 32
 
@@ -28,6 +29,14 @@ class Value:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_integer(self) -> bool:
+        if isinstance(self.op, ops.Shift | Reshape | Take):
+            return self.operands[0].is_integer
+        return isinstance(self.op, ops.Input | ops.Hash) or (
+            isinstance(self.op, ops.TopK) and self.op.indices
+        )
 
     def reshape(self, *shape: int) -> "Value":
         """One length may be -1."""
@@ -89,21 +98,23 @@ def ancestry(roots: Iterable[Value]) -> list[Value]:
 
 
 class Channel(NamedTuple):
-    """What one attention op keeps for each position."""
+    """What one op keeps for each position. A shift has values and no keys."""
 
     heads: int
     key_size: int
     value_size: int
+    halves: bool  # float16, not float32
 
 
 class Layout(NamedTuple):
     channels: tuple[Channel, ...]
-    halves: bool  # float16, not float32
 
     @property
     def page_bytes(self) -> int:
-        floats = sum(heads * (keys + values) for heads, keys, values in self.channels)
-        return PAGE_POSITIONS * floats * (2 if self.halves else 4)
+        return PAGE_POSITIONS * sum(
+            heads * (keys + values) * (2 if halves else 4)
+            for heads, keys, values, halves in self.channels
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +122,7 @@ class Plan:
     """A model, as what it computes for one token."""
 
     outputs: Mapping[str, Value]
-    half_cache: bool = False
+    half_cache: bool = False  # whether attention keeps its keys and values in float16
 
     @functools.cached_property
     def values(self) -> list[Value]:
@@ -120,14 +131,18 @@ class Plan:
 
     @functools.cached_property
     def layout(self) -> Layout:
-        numbered = sorted(
-            (value.op.channel, Channel._make((*value.operands[1].shape, value.shape[1])))
-            for value in self.values
-            if isinstance(value.op, Attention)
-        )
-        if [number for number, _ in numbered] != list(range(len(numbered))):
-            raise ValueError("attention channels must be numbered from 0, each used once")
-        return Layout(tuple(channel for _, channel in numbered), self.half_cache)
+        numbered = []
+        for value in self.values:
+            if isinstance(op := value.op, ops.Attention):
+                heads, key_size = value.operands[1].shape
+                numbered.append(
+                    (op.channel, Channel(heads, key_size, value.shape[1], self.half_cache))
+                )
+            elif isinstance(op, ops.Shift):
+                numbered.append((op.channel, Channel(1, 0, value.size, False)))
+        if sorted(number for number, _ in numbered) != list(range(len(numbered))):
+            raise ValueError("cache channels must be numbered from 0, each used once")
+        return Layout(tuple(channel for _, channel in sorted(numbered)))
 
     def rewritten(self, rule: Callable[[Value, Value], Value]) -> "Plan":
         """Replaces each value by `rule(original, the same over the new operands)`."""

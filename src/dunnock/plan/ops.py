@@ -50,6 +50,14 @@ class Head(Linear):
     """The linear that scores the vocabulary. Quantisation treats it with more care."""
 
 
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """(x [columns] or [k, columns], choices [k]) to [k, rows]: each chosen matrix's product."""
+
+    matrices: tuple[Matrix, ...]
+    biases: NDArray[np.float32] | None = None  # [experts, rows]
+
+
 class Instruction(NamedTuple):
     function: str  # a key of FUNCTIONS
     arguments: tuple[int, ...]  # the operands are numbered first, and then earlier results
@@ -79,6 +87,29 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
+class Softmax:
+    """(x) over its last axis."""
+
+
+@dataclass(frozen=True, eq=False)
+class TopK:
+    """(x [n]) to its largest values, or their integer indices, best first."""
+
+    indices: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Hash:
+    """(integers []...) to the exclusive or of each times its multiplier, modulo `modulus`.
+
+    If any is negative, as before the start of a text, the result is `modulus` itself.
+    """
+
+    multipliers: tuple[int, ...]
+    modulus: int
+
+
+@dataclass(frozen=True, eq=False)
 class Rope:
     """(x [heads, size], cos [pairs], sin [pairs]): turns the first `pairs` pairs of each head.
 
@@ -101,6 +132,17 @@ class Attention:
 
 
 @dataclass(frozen=True, eq=False)
+class Shift:
+    """(x) as it was `distance` positions back, through a cache channel.
+
+    Before the start of the text it is 0, or -1 if it is an integer.
+    """
+
+    channel: int
+    distance: int
+
+
+@dataclass(frozen=True, eq=False)
 class Reshape:
     """(x) in the value's shape."""
 
@@ -112,4 +154,26 @@ class Take:
     indices: range | tuple[int, ...]
 
 
-Op = Input | Constant | Lookup | Linear | Map | Norm | Rope | Attention | Reshape | Take
+Op = (
+    Input
+    | Constant
+    | Lookup
+    | Linear
+    | Experts
+    | Map
+    | Norm
+    | Softmax
+    | TopK
+    | Hash
+    | Rope
+    | Attention
+    | Shift
+    | Reshape
+    | Take
+)
+
+
+def matrices_of(op: Op) -> tuple[Matrix, ...]:
+    if isinstance(op, Experts):
+        return op.matrices
+    return (op.matrix,) if isinstance(op, Linear | Lookup) else ()

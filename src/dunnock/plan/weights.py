@@ -71,7 +71,20 @@ class Int8:
     kept_dtype: np.dtype[Any] = np.dtype(np.float32)  # noqa: RUF009
 
 
-Matrix = Floats | Int8
+@dataclass(frozen=True, eq=False)
+class Ternary:
+    """BitNet's weights: `scale` times -1, 0 or 1, which `read` gives as int8.
+
+    A product rounds its input as training did: the largest magnitude of each token, or 1e-5 if
+    that is more, becomes 127.
+    """
+
+    shape: tuple[int, int]
+    read: Callable[[int, int], NDArray[np.int8]]
+    scale: float
+
+
+Matrix = Floats | Int8 | Ternary
 
 
 def in_whole_blocks(columns: int) -> int:

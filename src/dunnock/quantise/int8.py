@@ -14,11 +14,12 @@ from dunnock import _native
 from dunnock.dtypes import name_of
 from dunnock.isa import chosen_isa
 from dunnock.plan import Floats, Int8, Matrix, Plan, Value
-from dunnock.plan.ops import Head, Input, Linear, Lookup
+from dunnock.plan.ops import Experts, Head, Input, Linear, Lookup, TopK
 from dunnock.plan.passes import expose, head_input
 from dunnock.plan.weights import Int8Rows, in_whole_blocks
 
 KEPT_COLUMNS = 16
+_FEWEST_ROWS = 32
 
 
 def rounded(matrix: Floats, kept_columns: Sequence[int] = ()) -> Int8:
@@ -41,8 +42,17 @@ def rounded(matrix: Floats, kept_columns: Sequence[int] = ()) -> Int8:
 
 
 def round_body(plan: Plan) -> Plan:
-    """Every linear but the head at 8 bits, and the cache in float16."""
-    plan = _with_rounded(plan, lambda value: type(value.op) is Linear, {})
+    """Every product but the head at 8 bits, and the cache in float16.
+
+    Routers and gates stay as stored: they are tiny, and one flipped choice changes a whole token.
+    """
+    routers = {value.operands[0].op for value in plan.values if isinstance(value.op, TopK)}
+
+    def is_chosen(value: Value) -> bool:
+        linear = type(value.op) is Linear and value.op not in routers and value.size >= _FEWEST_ROWS
+        return linear or isinstance(value.op, Experts)
+
+    plan = _with_rounded(plan, is_chosen, {})
     return dataclasses.replace(plan, half_cache=True)
 
 
@@ -84,20 +94,23 @@ def _with_rounded(
 ) -> Plan:
     done: dict[Floats, Int8] = {}  # so that tied matrices stay one
 
+    def narrowed(matrix: Matrix) -> Matrix:
+        if not isinstance(matrix, Floats):
+            return matrix
+        columns, kept_columns = matrix.shape[1], kept.get(matrix, [])
+        # Very narrow rows would grow, as they are padded to a whole block.
+        if in_whole_blocks(columns) >= (columns - len(kept_columns)) * matrix.dtype.itemsize:
+            return matrix
+        if matrix not in done:
+            done[matrix] = rounded(matrix, kept_columns)
+        return done[matrix]
+
     def rule(_: Value, value: Value) -> Value:
         op = value.op
-        if not (isinstance(op, Linear | Lookup) and isinstance(op.matrix, Floats)):
-            return value
-        columns = op.matrix.shape[1]
-        kept_columns = kept.get(op.matrix, [])
-        # Very narrow rows would grow, as they are padded to a whole block.
-        shrinks = (
-            in_whole_blocks(columns) < (columns - len(kept_columns)) * op.matrix.dtype.itemsize
-        )
-        if not (is_chosen(value) and shrinks):
-            return value
-        if op.matrix not in done:
-            done[op.matrix] = rounded(op.matrix, kept_columns)
-        return dataclasses.replace(value, op=dataclasses.replace(op, matrix=done[op.matrix]))
+        if isinstance(op, Experts) and is_chosen(value):
+            op = dataclasses.replace(op, matrices=tuple(map(narrowed, op.matrices)))
+        elif isinstance(op, Linear | Lookup) and is_chosen(value):
+            op = dataclasses.replace(op, matrix=narrowed(op.matrix))
+        return dataclasses.replace(value, op=op)
 
     return plan.rewritten(rule)

@@ -5,7 +5,7 @@ from collections.abc import Sized
 from typing import Any
 
 from dunnock.errors import DunnockError
-from dunnock.text.companions import Companions
+from dunnock.text.companions import Companions, default_template
 from dunnock.text.tokenizer import Tokenizer, checked_ids
 
 
@@ -16,8 +16,12 @@ def adopt(foreign: Any, model_size: int) -> Tokenizer:
     if type(library).__module__.partition(".")[0] == "tokenizers":
         from dunnock.text.huggingface import from_json
 
-        start, end = (getattr(foreign, name, None) for name in ("bos_token", "eos_token"))
-        return from_json(library.to_str(), source, Companions(start_name=start, end_name=end))
+        roles = getattr(foreign, "special_tokens_map", {})
+        companions = Companions(
+            token_names={role: name for role, name in roles.items() if isinstance(name, str)},
+            chat_template=default_template(getattr(foreign, "chat_template", None)),
+        )
+        return from_json(library.to_str(), source, companions)
     if not all(callable(getattr(foreign, name, None)) for name in ("encode", "decode")):
         raise DunnockError(
             f"The tokenizer is {source}. It must be a path, a name on the Hugging Face hub, "

@@ -70,10 +70,15 @@ class _Library(Tokenizer):
         specials = {entry.content: token for token, entry in added.items() if entry.special}
         super().__init__(source, size, specials)
         self._known: dict[str, bool] = {}
+        self.token_names, self.chat_template = companions.token_names, companions.chat_template
         self.start_token, self.end_token = (
-            None if name is None else self._entry(name)
-            for name in (companions.start_name, companions.end_name)
+            self._entry(self.token_names[role]) if role in self.token_names else None
+            for role in ("bos_token", "eos_token")
         )
+        if isinstance(library.model, tokenizers.models.Unigram):
+            self.unknown_token = json.loads(library.model.__getstate__())["unk_id"]
+        elif library.model.unk_token is not None:
+            self.unknown_token = self._entry(library.model.unk_token)
         if library.post_processor is not None:
             marker = tokenizers.Encoding()
             marker.pad(1, pad_id=size)  # an id of no token, to see where the text would go
@@ -140,7 +145,7 @@ class _ByteLevel(PieceTokenizer, _Library):
     def _piece(self, token: int) -> bytes:
         entry: str = self._library.id_to_token(token) or ""
         alphabet = _byte_alphabet()
-        if token in self._added or not alphabet.keys() >= set(entry):
+        if self._library.model.id_to_token(token) is None or not alphabet.keys() >= set(entry):
             return entry.encode()
         return bytes(alphabet[character] for character in entry)
 

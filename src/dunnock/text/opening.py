@@ -4,14 +4,24 @@ import os
 from pathlib import Path
 
 from dunnock.checkpoints import hub
-from dunnock.errors import DunnockError
+from dunnock.checkpoints.pytorch import read_pickled
+from dunnock.checkpoints.weight_file import WeightFile
+from dunnock.errors import DunnockError, shown
 from dunnock.files import read_bytes, read_text
 from dunnock.text.companions import read_companions
 from dunnock.text.foreign import adopt
 from dunnock.text.llama2c import Llama2cTokenizer
+from dunnock.text.ranks import RanksTokenizer
 from dunnock.text.tokenizer import ByteTokenizer, Tokenizer
+from dunnock.text.vocabulary import from_table, from_text
 
-USUAL_NAMES = ("tokenizer.json", "tokenizer.model", "tokenizer.bin")
+USUAL_NAMES = ("tokenizer.json", "tokenizer.model", "tokenizer.bin", "tokenizer.pkl", "meta.pkl")
+GPT2 = "openai-community/gpt2"
+_GPT2_ENCODINGS = ("gpt2", "r50k_base")  # tiktoken's names for it
+
+
+class NoVocabularyError(DunnockError):
+    """The file is sound, but holds no tokenizer."""
 
 
 def open_tokenizer(named: object, model_size: int) -> Tokenizer:
@@ -47,7 +57,26 @@ def read_tokenizer(path: Path) -> Tokenizer:
         return SentencePieceTokenizer(read_bytes(path), str(path), read_companions(path.parent))
     if path.suffix == ".bin":
         return Llama2cTokenizer(read_bytes(path), str(path))
+    if path.suffix == ".txt":
+        return from_text(read_text(path), str(path))
+    if path.suffix in (".pkl", ".pickle"):
+        return _from_pickle(path)
     raise DunnockError(
-        f"{path} is not a tokenizer that Dunnock reads. Those end in .json (Hugging Face), "
-        ".model (SentencePiece) or .bin (llama2.c)."
+        f"{path} is not a tokenizer that Dunnock reads. Those end in .json (Hugging Face), .model "
+        "(SentencePiece), .bin (llama2.c), .pkl (nanochat, nanoGPT) or .txt (the training text of "
+        "a character model)."
+    )
+
+
+def _from_pickle(path: Path) -> Tokenizer:
+    content = read_pickled(WeightFile(path))
+    if content in _GPT2_ENCODINGS:  # tiktoken pickles its own encodings by name
+        return open_tokenizer(GPT2, 0)
+    if isinstance(content, dict) and "mergeable_ranks" in content:
+        return RanksTokenizer(content, str(path))
+    if tokenizer := from_table(content, str(path)):
+        return tokenizer
+    raise NoVocabularyError(
+        f"{path} holds neither a tiktoken encoding nor an `itos` table, but {shown(content)}. "
+        "Name the tokenizer itself."
     )

@@ -24,13 +24,22 @@ class SentencePieceTokenizer(PieceTokenizer):
             library.IdToPiece(token): token
             for token in range(self._own_size)
             if library.IsControl(token) or library.IsUnknown(token)
-        } | {name: token for name, token in companions.added.items() if token >= self._own_size}
+        } | {
+            name: token
+            for name, token in companions.added.items()
+            if token >= self._own_size or name in companions.special
+        }
         self._names = {token: name for name, token in specials.items()}
         super().__init__(source, max(self._own_size, max(self._names, default=0) + 1), specials)
 
+        self.token_names, self.chat_template = (
+            dict(companions.token_names),
+            companions.chat_template,
+        )
+        self.unknown_token = library.unk_id()
         self.dummy_prefix = "".join(library.EncodeAsPieces("a")).startswith(_SPACE_MARK)
-        self.start_token = specials.get(companions.start_name or "", library.bos_id())
-        self.end_token = specials.get(companions.end_name or "", library.eos_id())
+        self.start_token = specials.get(self.token_names.get("bos_token", ""), library.bos_id())
+        self.end_token = specials.get(self.token_names.get("eos_token", ""), library.eos_id())
         if self.start_token < 0:
             self.start_token = None
         elif companions.adds_start:
@@ -39,6 +48,10 @@ class SentencePieceTokenizer(PieceTokenizer):
             self.end_token = None
         elif companions.adds_end:
             self.added_after = [self.end_token]
+
+        for role, token in (("bos_token", self.start_token), ("eos_token", self.end_token)):
+            if token in self._names:
+                self.token_names[role] = self._names[token]
 
     def _encode(self, text: str, first: bool) -> list[int]:
         return list(self._library.EncodeAsIds(text))

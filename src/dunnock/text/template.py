@@ -33,6 +33,13 @@ class Template:
                 self._parts.append(tokenizer.specials.get(part, part))
 
     @property
+    def opening(self) -> list[int]:
+        """The special tokens before any text."""
+        return [
+            int(n) for n in itertools.takewhile(lambda part: isinstance(part, int), self._parts)
+        ]
+
+    @property
     def is_continuation(self) -> bool:
         """Whether the model simply carries on from the prompt."""
         return list(itertools.dropwhile(lambda part: isinstance(part, int), self._parts)) == [

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
 from dunnock.errors import DunnockError, listed, shown
+from dunnock.notices import notice
 from dunnock.text.streams import ByteStream, TextStream, WindowStream
 
 
@@ -16,6 +17,7 @@ def checked_ids(ids: object, size: int) -> list[int]:
         raise DunnockError(f"Expected a list of token ids, not {shown(ids)}.")
     result = []
     for value in values:
+        value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise DunnockError(f"Token ids are whole numbers in a flat list, not {shown(value)}.")
         if not 0 <= (token := operator.index(value)) < size:
@@ -46,6 +48,9 @@ class Tokenizer(ABC):
         self.added_after: list[int] = []
         self.start_token: int | None = None
         self.end_token: int | None = None
+        self.unknown_token: int | None = None
+        self.chat_template: str | None = None
+        self.token_names: dict[str, str] = {}  # what a chat template calls its special tokens
 
     def encode(self, text: str) -> list[int]:
         """Plain text to ids, with nothing added. Names of special tokens are only text."""
@@ -61,7 +66,34 @@ class Tokenizer(ABC):
                 f"The tokenizer ({self.source}) has no token for {listed(map(repr, unknown))}. "
                 "Remove or replace those characters."
             )
-        return self._encode(text, first) if text else []
+        ids = self._encode(text, first) if text else []
+        # Some vocabularies hold their special tokens as ordinary entries, which text can reach.
+        for name, token in self._markers.items():
+            if name in text and token in ids:
+                raise DunnockError(
+                    f"The text holds {name!r}, which this tokenizer ({self.source}) can only read "
+                    "as its special token. Remove it, or put it in the template if it is meant."
+                )
+        if self.unknown_token in ids:
+            self._note_unknown(text)
+        return ids
+
+    def _note_unknown(self, text: str) -> None:
+        """The model was trained with its token for the unknown, so this is no error."""
+        characters = [c for c in dict.fromkeys(text) if self.unknown_token in self._encode(c, True)]
+        words = (
+            w for w in dict.fromkeys(text.split()) if self.unknown_token in self._encode(w, True)
+        )
+        # In a vocabulary of words, nearly every character is unknown when alone.
+        unknown = min(characters, list(words), key=lambda found: len(found) or len(text))
+        notice(
+            f"The tokenizer does not know {listed(map(repr, unknown))}; the model sees 'unknown'."
+        )
+
+    @functools.cached_property
+    def _markers(self) -> dict[str, int]:
+        """The special tokens but that for unknown text, which any text may rightly give."""
+        return {name: n for name, n in self.specials.items() if name and n != self.unknown_token}
 
     def decode(self, ids: Sequence[int]) -> str:
         """Ids to text. Special tokens appear by name."""
@@ -115,7 +147,7 @@ class PieceTokenizer(Tokenizer):
         return ByteStream(self.piece, prompt, self._special_ids, self.dummy_prefix)
 
     def _decode(self, ids: list[int]) -> str:
-        stream = self.stream()
+        stream = PieceTokenizer.stream(self)
         return stream.push(ids) + stream.finish()
 
 

@@ -27,11 +27,11 @@ class NativeBackend:
 
     def compile(self, plan: Plan) -> _native.Program:
         # Linears first and in order of use, so that a step reads memory from end to end.
-        kinds = ops.Linear, ops.Lookup
-        matrices = [v.op.matrix for kind in kinds for v in plan.values if isinstance(v.op, kind)]
+        in_order = sorted(plan.values, key=lambda value: isinstance(value.op, ops.Lookup))
+        matrices = [matrix for value in in_order for matrix in ops.matrices_of(value.op)]
         unpacked = [matrix for matrix in dict.fromkeys(matrices) if matrix not in self._packed]
         self._packed.update(pack_all(unpacked, self._runner, self._loading_threads))
         return lower(plan, self._isa, self._packed)
 
     def new_cache(self, layout: Layout, pages: int) -> _native.Cache:
-        return _native.Cache(_native.Layout(*layout), pages)
+        return _native.Cache(_native.Layout(layout.channels), pages)

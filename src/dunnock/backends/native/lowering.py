@@ -1,6 +1,6 @@
 """A plan to a native program: where each value lives, and which rows need it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import assert_never
 
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from dunnock import _native
 from dunnock._native import Slot
 from dunnock.backends.native.frame import Frame
-from dunnock.plan import Floats, Matrix, Plan, Value, ops
+from dunnock.plan import Floats, Int8, Matrix, Plan, Value, ops
 from dunnock.plan.graph import ancestry
 
 
@@ -33,6 +33,28 @@ def _owner(value: Value) -> Value:
     return value
 
 
+def _cached(value: Value) -> tuple[Value, ...]:
+    """The operands that the value's op writes to the cache."""
+    if isinstance(value.op, ops.Attention):
+        return value.operands[1:]
+    return value.operands if isinstance(value.op, ops.Shift) else ()
+
+
+def _made_in_place(plan: Plan) -> dict[Value, Value]:
+    """Linears that only an elementwise output reads, such as a head under a cap, and that output.
+
+    They are written straight into it, which keeps a vocabulary's width out of every row's frame.
+    """
+    readers = Counter([*plan.outputs.values(), *(each for v in plan.values for each in v.operands)])
+    places = {}
+    for output in plan.outputs.values():
+        if isinstance(output.op, ops.Map):
+            linears = (each for each in output.operands if isinstance(each.op, ops.Linear))
+            alone = [each for each in linears if readers[each] == 1 and each.size == output.size]
+            places.update(dict.fromkeys(alone[:1], output))
+    return places
+
+
 def _resized(slot: Slot, width: int, skip: int = 0) -> Slot:
     return Slot(slot.space, slot.offset + skip, width)
 
@@ -45,7 +67,7 @@ class _Lowering:
     def __init__(
         self, plan: Plan, isa: _native.Isa, packed: Mapping[Matrix, _native.Matrix]
     ) -> None:
-        self.program = _native.Program(isa, _native.Layout(*plan.layout))
+        self.program = _native.Program(isa, _native.Layout(plan.layout.channels))
         self._isa = isa
         self._packed = packed
         self._frame = Frame()
@@ -55,11 +77,11 @@ class _Lowering:
 
         # Only what reaches the cache matters in a row whose outputs nobody wants. That spares
         # most of a prompt the head and nearly all of the last layer.
-        attentions = [value for value in plan.values if isinstance(value.op, ops.Attention)]
-        for_every_row = set(ancestry(port for each in attentions for port in each.operands[1:]))
+        for_every_row = set(ancestry(port for value in plan.values for port in _cached(value)))
         outputs: dict[Value, list[Slot]] = defaultdict(list)
         for name, value in plan.outputs.items():
             outputs[value].append(self.program.output(name, value.size))
+        in_place = _made_in_place(plan)
         last_reader = {_owner(each): value for value in plan.values for each in value.operands}
 
         for value in plan.values:
@@ -68,8 +90,12 @@ class _Lowering:
             if (offset := _view_offset(value)) is not None:
                 self._slots[value] = _resized(self._slot(value.operands[0]), value.size, offset)
             elif not isinstance(value.op, ops.Constant):
-                direct = copies and self._wanted_only
-                self._slots[value] = copies.pop() if direct else self._allocate(value)
+                if self._wanted_only and copies:
+                    self._slots[value] = copies.pop()
+                elif self._wanted_only and value in in_place:
+                    self._slots[value] = outputs[in_place[value]][-1]
+                else:
+                    self._slots[value] = self._allocate(value)
                 self._emit(value, self._slots[value])
             for copy in copies:
                 self.program.map([self._slot(value)], [(_native.Function.copy, 0, 0)], copy, True)
@@ -135,6 +161,19 @@ class _Lowering:
                 program.norm(
                     operands[0], size, op.centred, op.epsilon, gain, bias, output, wanted_only
                 )
+            case ops.Experts():
+                self._emit_experts(op, operands[0], operands[1], output)
+            case ops.Softmax():
+                program.softmax(operands[0], value.shape[-1], output, wanted_only)
+            case ops.TopK():
+                program.top_k(operands[0], op.indices, output, wanted_only)
+            case ops.Hash():
+                program.hash(operands, op.multipliers, op.modulus, output, wanted_only)
+            case ops.Shift():
+                bits = np.full(value.size, -1 if value.is_integer else 0, np.int32)
+                initial = self._constant(bits.view(np.float32))
+                program.remember(op.channel, None, operands[0])
+                program.shift(op.channel, op.distance, initial, output, wanted_only)
             case ops.Rope():
                 heads, cos, sin = operands
                 program.rope(heads, value.shape[1], op.adjacent, cos, sin, output, wanted_only)
@@ -151,15 +190,36 @@ class _Lowering:
             case _:
                 assert_never(op)
 
+    def _rounded_for(self, matrix: Matrix, source: Slot) -> Slot:
+        if isinstance(matrix, Floats):
+            return source
+        target = _native.Format.int8 if isinstance(matrix, Int8) else _native.Format.ternary
+        rounded = self._temporary(self._isa.rounded_width(target, source.width))
+        self.program.round(target, source, rounded, self._wanted_only)
+        return rounded
+
+    def _emit_experts(self, op: ops.Experts, source: Slot, choices: Slot, output: Slot) -> None:
+        rows, columns = op.matrices[0].shape
+        inputs = [
+            self._rounded_for(op.matrices[0], _resized(source, columns, start))
+            for start in range(0, source.width, columns)
+        ]
+        padding = [(0, 0), (0, _in_whole_panels(rows) - rows)]
+        self.program.experts(
+            [self._packed[matrix] for matrix in op.matrices],
+            choices,
+            inputs * (choices.width // len(inputs)),
+            None if op.biases is None else self._constant(np.pad(op.biases, padding)),
+            output,
+            self._wanted_only,
+        )
+
     def _emit_linear(self, op: ops.Linear, source: Slot, output: Slot) -> None:
         kept = None
-        if not isinstance(op.matrix, Floats):
-            if op.matrix.kept_columns:
-                kept = self._gathered(source, op.matrix.kept_columns)
-                source = self._without(source, op.matrix.kept_columns)
-            rounded = self._temporary(self._isa.rounded_width(source.width))
-            self.program.round(source, rounded, self._wanted_only)
-            source = rounded
+        if isinstance(op.matrix, Int8) and op.matrix.kept_columns:
+            kept = self._gathered(source, op.matrix.kept_columns)
+            source = self._without(source, op.matrix.kept_columns)
+        source = self._rounded_for(op.matrix, source)
         width = _in_whole_panels(output.width)
         bias = None if op.bias is None else np.pad(op.bias, (0, width - output.width))
         self.program.linear(

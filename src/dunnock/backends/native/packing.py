@@ -10,7 +10,8 @@ from dunnock import _native
 from dunnock.dtypes import name_of
 from dunnock.errors import DunnockError
 from dunnock.notices import Progress
-from dunnock.plan import Floats, Matrix
+from dunnock.plan import Floats, Matrix, Ternary
+from dunnock.plan.weights import in_whole_blocks
 
 _CHUNK_WEIGHTS = 1 << 20
 _MOST_COLUMNS = 1 << 17
@@ -49,6 +50,18 @@ def _allocate(matrix: Matrix, runner: _native.Runner) -> tuple[_native.Matrix, _
         return floats, lambda start, stop: floats.pack(
             start, matrix.read(start, stop).view(np.uint8)
         )
+
+    if isinstance(matrix, Ternary):
+        trits = _native.Matrix(runner, _native.Format.ternary, rows, columns)
+
+        def fill_trits(start: int, stop: int) -> None:
+            padded = np.zeros((stop - start, in_whole_blocks(columns)), np.int8)
+            padded[:, :columns] = matrix.read(start, stop)
+            trits.pack(
+                start, padded.view(np.uint8), np.full(stop - start, matrix.scale, np.float32)
+            )
+
+        return trits, fill_trits
 
     kept = None
     if matrix.kept_columns:

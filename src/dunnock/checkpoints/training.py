@@ -1,0 +1,98 @@
+"""What training scripts save: weights, settings, step and loss, under the names in common use."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from dunnock.checkpoints.checkpoint import Checkpoint
+from dunnock.checkpoints.pytorch import read_pickled
+from dunnock.checkpoints.tensor import Tensor
+from dunnock.checkpoints.weight_file import WeightFile
+from dunnock.dtypes import to_float32
+from dunnock.errors import DunnockError, listed
+from dunnock.files import read_json
+
+_WEIGHTS = ("model", "model_state_dict", "state_dict", "model_state", "net", "weights")
+# Earlier ones win: nanoGPT's `config` holds the script's flags, which a resumed run overrules.
+_SETTINGS = ("model_args", "model_config", "config", "cfg", "args", "hyper_parameters", "hparams")
+_STEPS = ("iter_num", "step", "global_step", "iter", "iteration")
+_LOSSES = ("val_loss", "best_val_loss", "best_loss", "loss", "val_bpb")
+NANOCHAT_WEIGHTS = re.compile(r"model_(\d+)\.pt")
+
+
+class NoWeightsError(DunnockError):
+    """The file is sound, and `content` is what it holds instead."""
+
+    def __init__(self, path: Path, content: object) -> None:
+        held = listed(content) if isinstance(content, dict) else f"a {type(content).__name__}"
+        super().__init__(
+            f"{path} holds no state dict, only {held or 'nothing'}. Name the file that "
+            "torch.save(model.state_dict(), ...) wrote."
+        )
+        self.path, self.content = path, content
+
+
+def read_training_checkpoint(file: WeightFile) -> Checkpoint:
+    content = read_pickled(file)
+    tensors = tensors_in(content, file.path)
+    kind, record = "pytorch", content
+    if step := NANOCHAT_WEIGHTS.fullmatch(file.path.name):
+        meta = file.path.with_name(f"meta_{step[1]}.json")
+        if meta.exists():
+            kind, record = "nanochat", {"step": int(step[1])} | read_json(meta)
+    settings: dict[str, Any] = {}
+    for key in reversed(_SETTINGS):
+        if isinstance(group := record.get(key), dict):
+            settings |= {name: value for name, value in group.items() if isinstance(name, str)}
+    step_number, loss = _number(record, _STEPS), _number(record, _LOSSES)
+    whole_step = None if step_number is None or step_number % 1 else int(step_number)
+    return Checkpoint(file.path, kind, tensors, settings, step=whole_step, loss=loss)
+
+
+def tensors_in(content: Any, path: Path) -> dict[str, Tensor]:
+    """The state dict: the content itself, or the one of its entries that is the model's."""
+    entries = content if isinstance(content, dict) else {}
+    if whole := _as_state(entries):
+        return whole
+    states = {key: state for key, value in entries.items() if (state := _as_state(value))}
+    for key in _WEIGHTS:
+        if key in states:
+            return states[key]
+    if len(states) == 1:
+        return next(iter(states.values()))
+    if states:
+        raise DunnockError(
+            f"{path} holds several sets of weights ({listed(states)}). Save the one to run under "
+            "the key 'model'."
+        )
+    raise NoWeightsError(path, content)
+
+
+def _as_state(value: Any, depth: int = 0) -> dict[str, Tensor]:
+    if not isinstance(value, dict) or depth > 32:
+        return {}
+    if not all(
+        isinstance(value.get(part), dict) for part in ("_parameters", "_buffers", "_modules")
+    ):
+        # Modules may keep state of their own beside their tensors.
+        tensors = {
+            key: each for key, each in value.items() if not str(key).endswith("_extra_state")
+        }
+        sound = all(isinstance(k, str) and isinstance(v, Tensor) for k, v in tensors.items())
+        return tensors if sound else {}
+    # A whole module, as `torch.save(model)` writes it.
+    unsaved = value.get("_non_persistent_buffers_set") or ()
+    own = value["_parameters"] | value["_buffers"]
+    state = {k: v for k, v in own.items() if isinstance(v, Tensor) and k not in unsaved}
+    for name, child in value["_modules"].items():
+        state |= {f"{name}.{key}": each for key, each in _as_state(child, depth + 1).items()}
+    return state
+
+
+def _number(record: dict[Any, Any], keys: tuple[str, ...]) -> float | None:
+    for value in map(record.get, keys):
+        if isinstance(value, Tensor) and value.size == 1:
+            return float(to_float32(value.read()).item())
+        if isinstance(value, int | float) and abs(value) < 1e18:
+            return float(value)
+    return None

@@ -1,0 +1,207 @@
+"""A pickle reader that imports nothing and calls nothing that the file names.
+
+Every name resolves to something defined here: a builder of plain data, or an inert stand-in for a
+class. Instances of stand-ins become dictionaries of their fields.
+"""
+
+import _compat_pickle
+import pickle
+import posixpath
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from dunnock.errors import DunnockError
+
+Builder = Callable[..., object]
+
+
+class Fields(dict[Any, Any]):
+    """An object of a class that was not imported."""
+
+    class_name = ""
+
+
+class _StandIn(Fields):
+    """Takes whatever a pickle gives an instance: arguments, state, items."""
+
+    arguments: tuple[object, ...] = ()
+    state: object = None
+
+    def __new__(cls, *arguments: object, **_: object) -> "_StandIn":
+        instance = super().__new__(cls)
+        instance.arguments = arguments
+        return instance
+
+    def __init__(self, *_: object, **__: object) -> None:
+        self.elements: list[object] = []
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    def extend(self, elements: list[object]) -> None:
+        self.__dict__.setdefault("elements", []).extend(elements)
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)  # an enum may be a key
+
+
+class _Array:
+    """A NumPy array, which a pickle makes empty and then fills."""
+
+    value: object = None
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *_, shape, dtype, fortran, content = state
+        self.value = _from_buffer(content, dtype, shape, "F" if fortran else "C")
+
+
+def _from_buffer(content: Any, dtype: _StandIn, shape: tuple[int, ...], order: Any) -> object:
+    if not isinstance(content, bytes | bytearray):
+        return content  # Python objects, as a list
+    code, state = str(dtype.arguments[0]), dtype.state
+    byte_order: Any = state[1] if isinstance(state, tuple) else "="
+    if code[0] not in "biufcU":
+        return None
+    array = np.frombuffer(content, np.dtype(code).newbyteorder(byte_order))
+    return array.reshape(shape, order=order).tolist()
+
+
+class _Mapping(dict[Any, Any]):
+    """Unlike a bare dict it takes attributes, which a state dict has."""
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def _same(value: object = ()) -> object:
+    return value
+
+
+def _elements(values: object = ()) -> tuple[object, ...]:
+    return tuple(values) if isinstance(values, list | tuple) else ()
+
+
+_PLAIN: dict[str, Builder] = {
+    **dict.fromkeys(("collections.OrderedDict", "collections.Counter", "builtins.dict"), _Mapping),
+    **dict.fromkeys(
+        ("builtins.set", "builtins.frozenset", "builtins.tuple", "builtins.list"), _elements
+    ),
+    **dict.fromkeys(("builtins.int", "builtins.float", "builtins.str", "builtins.bool"), _same),
+    **dict.fromkeys(("builtins.bytes", "builtins.bytearray"), lambda value=b"": value),
+    "collections.defaultdict": lambda *_: _Mapping(),
+    "_codecs.encode": lambda text, _: text.encode("latin-1"),  # bytes, in protocol 2
+    "copyreg._reconstructor": lambda cls, *_: cls(),
+    "numpy.multiarray.scalar": lambda dtype, content: _from_buffer(content, dtype, (), "C"),
+    "numpy.multiarray._reconstruct": lambda *_: _Array(),
+    "numpy.numeric._frombuffer": _from_buffer,
+}
+_PATHS = ("Path", "PosixPath", "WindowsPath", "PurePath", "PurePosixPath", "PureWindowsPath")
+# Names that make data, though they look like functions or belong to Python itself.
+_DATA = {
+    *("argparse.Namespace", "types.SimpleNamespace", "collections.deque", "functools.partial"),
+    *("builtins.object", "builtins.complex", "builtins.range", "builtins.slice", "random.Random"),
+    *("datetime.date", "datetime.datetime", "datetime.timedelta", "datetime.timezone"),
+    *("decimal.Decimal", "fractions.Fraction", "uuid.UUID", "typing.Any", "numpy.dtype"),
+}
+
+
+class Unpickler(pickle.Unpickler):
+    """`builders` adds to the names that are known."""
+
+    def __init__(self, file: BinaryIO, path: Path, builders: Mapping[str, Builder]) -> None:
+        super().__init__(file, encoding="latin-1")
+        self._path = path
+        self._builders = {**_PLAIN, **builders}
+
+    def find_class(self, module: str, name: str) -> Any:
+        # Protocol 2, which torch.save uses, writes Python 2's names.
+        module, name = _compat_pickle.NAME_MAPPING.get((module, name), (module, name))
+        module = _compat_pickle.IMPORT_MAPPING.get(module, module)
+        module = module.replace("numpy._core.", "numpy.").replace("numpy.core.", "numpy.")
+        full_name, package = f"{module}.{name}", module.partition(".")[0]
+        builder = self._builders.get(full_name)
+        if package == "pathlib" and name in _PATHS:
+            builder = posixpath.join
+        if builder:
+            # A fresh function, as a pickle can set attributes on whatever it is given.
+            return _named(full_name, lambda *arguments: builder(*arguments))
+        is_data = full_name in _DATA or self.is_data(module, name)
+        if not is_data and package in sys.stdlib_module_names and package != "__main__":
+            raise self._refusal(full_name)
+        if is_data or name.rpartition(".")[2].lstrip("_")[:1].isupper():
+            return type("StandIn", (_StandIn,), {"class_name": full_name})
+
+        def refuse(*_: object) -> None:
+            raise self._refusal(full_name)
+
+        # A config may hold its activation function. That is only a name, until it is called.
+        return _named(full_name, refuse)
+
+    def is_data(self, module: str, name: str) -> bool:
+        """Whether calling this name only builds an object that can be skipped."""
+        return module.startswith("numpy.random")
+
+    def _refusal(self, name: str) -> DunnockError:
+        return DunnockError(
+            f"{self._path} names the function {name[:80]!r}, which loading it in Python would run. "
+            "Dunnock runs no code from a file. If you trust this one, save it again with only its "
+            "tensors and plain settings."
+        )
+
+    def read(self) -> Any:
+        try:
+            return _plain(self.load(), {})
+        except DunnockError:
+            raise
+        except Exception as error:  # a damaged pickle can raise anything
+            cut = isinstance(error, EOFError) or "truncated" in str(error)
+            raise DunnockError(
+                f"{self._path} is cut short: if it is still being written, wait; otherwise copy "
+                "it again."
+                if cut
+                else f"{self._path} is damaged, or is not a pickle ({error!r:.100}). Copy it again."
+            ) from error
+
+
+def _named(name: str, function: Builder) -> Builder:
+    function.__dict__["class_name"] = name
+    return function
+
+
+def _plain(value: Any, done: dict[int, Any]) -> Any:
+    """`done` keeps shared parts shared, and ends cycles."""
+    if id(value) in done:
+        return done[id(value)]
+    if isinstance(value, _Array):
+        return _plain(value.value, done)
+    if callable(value):
+        return getattr(value, "class_name", None)
+    if isinstance(value, list | tuple | set | frozenset):
+        elements: list[Any] = []
+        done[id(value)] = elements
+        elements.extend(_plain(each, done) for each in value)
+        return elements
+    if not isinstance(value, dict):
+        return value
+    items = dict(value)
+    result: dict[Any, Any] = {}
+    if isinstance(value, _StandIn):
+        states = value.state if isinstance(value.state, tuple) else (value.state,)  # with slots
+        fields = [state for state in states if isinstance(state, dict)]
+        if not fields and not items:
+            # An enum, a device or a named tuple, say, which is no more than what it was given.
+            content = getattr(value, "elements", None) or value.arguments or states
+            done[id(value)] = None
+            done[id(value)] = _plain(content[0] if len(content) == 1 else content, done)
+            return done[id(value)]
+        for state in fields:
+            items |= state
+        result = Fields()
+        result.class_name = value.class_name
+    done[id(value)] = result
+    result.update((key, _plain(each, done)) for key, each in items.items())
+    return result

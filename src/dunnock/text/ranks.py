@@ -1,0 +1,41 @@
+"""A pickled tiktoken encoding, as nanochat saves it."""
+
+from typing import Any
+
+from dunnock.errors import DunnockError
+from dunnock.text.tokenizer import PieceTokenizer
+
+
+class RanksTokenizer(PieceTokenizer):
+    def __init__(self, state: dict[str, Any], source: str) -> None:
+        import tiktoken
+
+        try:
+            ranks, specials = state["mergeable_ranks"], dict(state["special_tokens"])
+            self._pieces = {token: piece for piece, token in ranks.items()}
+            # The library panics, outside Python's exceptions, on what these two rule out.
+            if len(self._pieces) != len(ranks) or not all(bytes([n]) in ranks for n in range(256)):
+                raise ValueError("it repeats a rank or lacks a byte")
+            self._library = tiktoken.Encoding(
+                "checkpoint",
+                pat_str=state["pat_str"],
+                mergeable_ranks=ranks,
+                special_tokens=specials,
+            )
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise DunnockError(
+                f"{source} is not a sound tiktoken encoding ({error}). Copy it again."
+            ) from None
+        self._ranks = ranks
+        self._pieces |= {token: name.encode() for name, token in specials.items()}
+        super().__init__(source, max(self._pieces) + 1, specials)
+
+    def _encode(self, text: str, first: bool) -> list[int]:
+        return self._library.encode_ordinary(text)
+
+    def _entry(self, name: str) -> int | None:
+        token: int | None = self._ranks.get(name.encode())
+        return token
+
+    def _piece(self, token: int) -> bytes:
+        return bytes(self._pieces.get(token, b""))

@@ -1,0 +1,92 @@
+"""What a checkpoint is, as far as can be told without running it."""
+
+import dataclasses
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from dunnock.checkpoints import Checkpoint, Tensor, open_checkpoint
+from dunnock.checkpoints.training import NoWeightsError
+from dunnock.dtypes import name_of
+from dunnock.errors import DunnockError, shown
+from dunnock.families import UnknownFamilyError, describe
+from dunnock.loading.identity import identify
+
+# The first that matches a tensor's name claims it.
+_PARTS = {
+    "norms": r"norm|ln_?[\df]|\.n[12]\.",
+    "experts": r"experts|router",
+    "attention": r"\.(attn|att|attention|self_attn|sa|mha|multihead\w+)\.",
+    "MLP": r"\.(mlp|MLP\w*|ff|ffwd|feed_forward)\.",
+    "positions": r"wpe|pos_|position",
+    "embeddings": r"wte|emb",
+    "head": r"head|fc_out|^output\.",
+    "other": r"",
+}
+_NEXT_STEPS = (
+    "If this is a known family under other names, rename its tensors to that family's. Otherwise "
+    "describe it in one short file: see docs/adding-a-family.md."
+)
+
+
+def inspect(
+    source: str | os.PathLike[str], tokenizer: object, settings: Mapping[str, object]
+) -> dict[str, Any]:
+    """Plain data. `problem` says what keeps the model from running, if anything does."""
+    try:
+        checkpoint = open_checkpoint(source, with_tokenizer=tokenizer is None)
+    except NoWeightsError as error:
+        return {"file": str(error.path), "contents": _outline(error.content), "problem": str(error)}
+    try:
+        description = describe(checkpoint, settings)
+    except DunnockError as error:
+        unknown = f"It is of no family that Dunnock knows. {_NEXT_STEPS}"
+        is_unknown = isinstance(error, UnknownFamilyError)
+        return _as_stored(checkpoint) | {"problem": unknown if is_unknown else str(error)}
+    parts = {"parts": _by_part(description.sizes)}
+    try:
+        identity = identify(checkpoint, tokenizer, settings)
+    except DunnockError as error:
+        facts = {"family": description.family, "settings": dict(description.settings)}
+        return _as_stored(checkpoint) | facts | parts | {"problem": str(error)}
+    found = f"{identity.tokenizer.source}, {identity.tokenizer.size:,} tokens"
+    return dataclasses.asdict(identity.info) | {"tokenizer": found} | parts
+
+
+def _by_part(sizes: Mapping[str, int]) -> dict[str, int]:
+    parts: Counter[str] = Counter()
+    for name, size in sizes.items():
+        parts[next(part for part, marks in _PARTS.items() if re.search(marks, name))] += size
+    return dict(parts.most_common())
+
+
+def _as_stored(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Tensors that differ only in the numbers in their names are shown once."""
+    counts = Counter(
+        (re.sub(r"(?<=\.)\d+(?=\.)", "N", name, count=1), _summary(tensor))
+        for name, tensor in checkpoint.tensors.items()
+    )
+    return {
+        "file": str(checkpoint.path),
+        "step": checkpoint.step,
+        "loss": checkpoint.loss,
+        "settings": {name: _summary(value) for name, value in checkpoint.settings.items()},
+        "parameters": sum(tensor.size for tensor in checkpoint.tensors.values()),
+        "tensors": [f"{name}: {form}" + f" x {n}" * (n > 1) for (name, form), n in counts.items()],
+    }
+
+
+def _outline(content: object) -> dict[str, object]:
+    entries = list(content.items()) if isinstance(content, dict) else [("all", content)]
+    return {str(key): _summary(value) for key, value in entries[:100]}
+
+
+def _summary(value: object) -> object:
+    if isinstance(value, Tensor):
+        kind = name_of(value.dtype) if value.ternary_scale is None else "ternary"
+        return f"{kind}{list(value.shape)}"
+    if isinstance(value, dict | list):
+        return f"{len(value)} entries"
+    return value if value is None or isinstance(value, int | float) else shown(value).strip("'")
