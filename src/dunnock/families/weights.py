@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from dunnock.checkpoints import Checkpoint, Tensor
-from dunnock.dtypes import WEIGHT_DTYPES, to_float32
+from dunnock.dtypes import WEIGHT_DTYPES, name_of, to_float32
 from dunnock.errors import DunnockError, listed
 from dunnock.plan import Floats, Matrix, Ternary, Value, layer_norm, linear
 from dunnock.plan.ops import Vector
