@@ -96,6 +96,7 @@ class Attender {
       begin = smaller(begin, work.queries[q].begin);
       end = larger(end, work.queries[q].end);
     }
+    fetch_step_ = 64 / divide_up(work.count, kQueriesAtOnce);
     pages_ = work.pages + begin / kPagePositions;
     origin_ = begin / kPagePositions * kPagePositions;
     page_count_ = divide_up(end - origin_, kPagePositions);
@@ -142,8 +143,7 @@ class Attender {
         keys ? pages_[next] + head_.key_offset : pages_[next - page_count_] + head_.value_offset;
     const size_t bytes =
         kPagePositions * kElementBytes * (keys ? head_.key_size : head_.value_size);
-    const size_t passes = divide_up(work_.count, kQueriesAtOnce);
-    return {reinterpret_cast<uintptr_t>(start), bytes / kStreams, 64 / passes};
+    return {reinterpret_cast<uintptr_t>(start), bytes / kStreams, fetch_step_};
   }
 
   void score(int page) {
@@ -193,9 +193,10 @@ class Attender {
   char* const* pages_;  // from the first page that any query sees
   int origin_;          // that page's first position
   int page_count_;
-  Table queries_;  // [count, key_size], scaled
-  Table sums_;     // [count, value_size]
-  Table scores_;   // [count, positions from origin_]
+  size_t fetch_step_;  // so that all the tiles of one block together fetch the next
+  Table queries_;      // [count, key_size], scaled
+  Table sums_;         // [count, value_size]
+  Table scores_;       // [count, positions from origin_]
 };
 
 inline void attend(const Attention& work) {

@@ -93,20 +93,45 @@ __attribute__((noinline)) void multiply_codes(const Product& product, int panel,
   });
 }
 
+template <class Codec, int kPanels, int kRows>
+DUNNOCK_INLINE void multiply_tile(const Product& product, int panel, int row,
+                                  Lookahead& lookahead) {
+  if constexpr (kIsInteger<Codec>) {
+    multiply_codes<Codec, kPanels, kRows>(product, panel, row, lookahead);
+  } else {
+    multiply_floats<Codec, kPanels, kRows>(product, panel, row, lookahead);
+  }
+}
+
+// The next Product of this thread reads the panel after each of these, so that is what to fetch
+// while several tiles pass over them. With only one, each stream simply runs a little ahead of it.
+DUNNOCK_INLINE Lookahead lookahead_for(const Product& product, bool single_pass, int tile_panels) {
+  const size_t distance = single_pass ? 512 : product.panel_bytes;
+  return {reinterpret_cast<uintptr_t>(product.panels) + product.first_panel * product.panel_bytes +
+              distance,
+          product.spacing * product.panel_bytes,
+          static_cast<size_t>(divide_up(Lookahead::kBytes, tile_panels))};
+}
+
+// Decoding's case, in which everything about the one tile is known at compile time.
+template <class Codec>
+DUNNOCK_INLINE void multiply_one_row(const Product& product) {
+  static_assert(panels_beside(1) == kStreams);
+  with_constant<kStreams>(product.panel_count, [&]<int kPanels>(Constant<kPanels>) {
+    Lookahead lookahead = lookahead_for(product, true, kPanels);
+    multiply_tile<Codec, kPanels, 1>(product, product.first_panel, 0, lookahead);
+  });
+}
+
 template <class Codec>
 void multiply_with(const Product& product) {
+  if (product.rows == 1) return multiply_one_row<Codec>(product);
   // Even tiles: 16 rows run as 6 + 5 + 5, as a short last tile would waste its loads.
   const int tiles = divide_up(product.rows, kTileRows);
   const int panels_at_once = panels_beside(divide_up(product.rows, tiles));
 
-  // The next Product of this thread reads the panel after each of these. When one tile covers
-  // everything, each stream simply runs a little ahead of it.
   const bool single_pass = tiles == 1 && panels_at_once >= product.panel_count;
-  Lookahead lookahead = {
-      reinterpret_cast<uintptr_t>(product.panels) + product.first_panel * product.panel_bytes +
-          (single_pass ? 512 : product.panel_bytes),
-      product.spacing * product.panel_bytes,
-      static_cast<size_t>(divide_up(Lookahead::kBytes, tiles * product.panel_count))};
+  Lookahead lookahead = lookahead_for(product, single_pass, tiles * product.panel_count);
 
   for (int done = 0; done < product.panel_count; done += panels_at_once) {
     const int panels = smaller(panels_at_once, product.panel_count - done);
@@ -115,11 +140,7 @@ void multiply_with(const Product& product) {
       const int rows = tiles == 1 ? product.rows : divide_up(product.rows - row, tiles - tile);
       with_constant<kTileRows>(rows, [&]<int kRows>(Constant<kRows>) {
         with_constant<panels_beside(kRows)>(panels, [&]<int kPanels>(Constant<kPanels>) {
-          if constexpr (kIsInteger<Codec>) {
-            multiply_codes<Codec, kPanels, kRows>(product, first_panel, row, lookahead);
-          } else {
-            multiply_floats<Codec, kPanels, kRows>(product, first_panel, row, lookahead);
-          }
+          multiply_tile<Codec, kPanels, kRows>(product, first_panel, row, lookahead);
         });
       });
       row += rows;

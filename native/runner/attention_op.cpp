@@ -89,6 +89,11 @@ class Attend : public BatchOp {
       keys += step.rows[row].visible - first_seen(step.rows[row]);
     // Float products cost twice what `threads_for` counts in.
     const int threads = step.threads_for(2 * keys * (queries_.width + output_.width));
+    if (threads == 1 && rows == 1 && group_ <= kMostQueries) {
+      for (int head = 0; head < int(heads_.size()); ++head)
+        attend(step, {head, 0, group_}, step.scratch[0].data());
+      return;
+    }
     const std::vector<Task> tasks = divide(step.rows, rows, threads);
     step.pool.run(threads, static_cast<int>(tasks.size()), [&](int task, int thread) {
       attend(step, tasks[task], step.scratch[thread].data());

@@ -35,41 +35,53 @@ class Linear : public BatchOp {
   // Each thread owns a run of panels, which it reads as kStreams streams. A task takes the next
   // panel of each stream, for one block of rows.
   void run(Step& step, int rows) const override {
-    const int panels = panels_;
-    const size_t weight_bytes = panels * product_.panel_bytes;
-    const int threads = std::min(panels, step.threads_for(product_work(weight_bytes, rows)));
-    const int steps = divide_up(divide_up(panels, threads), kStreams);
+    const double work = product_work(panels_ * product_.panel_bytes, rows);
+    const int threads = std::min(panels_, step.threads_for(work));
+    if (threads == 1 && rows <= kLeastBlockRows) {
+      // A tiny matrix takes no longer to multiply than the divisions below do.
+      return multiply(step, 0, panels_, divide_up(panels_, kStreams), kEveryStep, 0, rows);
+    }
+    const int steps = divide_up(divide_up(panels_, threads), kStreams);
     const int block_rows = rows_per_block(rows);
     const int tasks_per_thread = steps * divide_up(rows, block_rows);
-
     step.pool.run(threads, threads * tasks_per_thread, [&](int task, int) {
       const int owner = task / tasks_per_thread, own_task = task % tasks_per_thread;
-      const int first = static_cast<int>(1LL * panels * owner / threads) + own_task % steps;
-      const int end = static_cast<int>(1LL * panels * (owner + 1) / threads);
+      const int first = static_cast<int>(1LL * panels_ * owner / threads) + own_task % steps;
+      const int end = static_cast<int>(1LL * panels_ * (owner + 1) / threads);
       const int first_row = own_task / steps * block_rows;
-      if (first >= end) return;
-
-      const auto multiply = [&](Product product, Slot input, std::optional<Slot> addend) {
-        product.first_panel = first;
-        product.panel_count = divide_up(end - first, steps);
-        product.spacing = steps;
-        product.rows = std::min(block_rows, rows - first_row);
-        product.input = step.at(input, first_row);
-        product.input_stride = step.stride(input);
-        product.output = step.at(output_, first_row);
-        product.output_stride = step.stride(output_);
-        if (addend) {
-          product.addend = step.at(*addend, first_row);
-          product.addend_stride = step.stride(*addend);
-        }
-        step.kernels.multiply(product);
-      };
-      if (kept_input_) multiply(matrix_->kept().values->product(), *kept_input_, bias_);
-      multiply(product_, input_, kept_input_ ? output_ : bias_);
+      multiply(step, first, end, steps, 1, first_row, std::min(block_rows, rows - first_row));
     });
   }
 
  private:
+  static constexpr int kEveryStep = kLargestSize;
+
+  // Up to `count` steps of the streams that start at `first`, `spacing` panels apart.
+  void multiply(Step& step, int first, int end, int spacing, int count, int first_row,
+                int rows) const {
+    const auto with = [&](Product product, Slot input, const std::optional<Slot>& addend) {
+      product.spacing = spacing;
+      product.rows = rows;
+      product.input = step.at(input, first_row);
+      product.input_stride = step.stride(input);
+      product.output = step.at(output_, first_row);
+      product.output_stride = step.stride(output_);
+      if (addend) {
+        product.addend = step.at(*addend, first_row);
+        product.addend_stride = step.stride(*addend);
+      }
+      const int stop = std::min(end, first + std::min(count, spacing));
+      for (product.first_panel = first; product.first_panel < stop; ++product.first_panel) {
+        product.panel_count = kStreams;
+        while (product.first_panel + (product.panel_count - 1) * spacing >= end)
+          --product.panel_count;
+        step.kernels.multiply(product);
+      }
+    };
+    if (kept_input_) with(matrix_->kept().values->product(), *kept_input_, bias_);
+    with(product_, input_, kept_input_ ? output_ : bias_);
+  }
+
   int rows_per_block(int rows) const {
     const int most = std::max<int>(kLeastBlockRows, kBlockBytes / sizeof(float) / input_.width);
     return rows <= most ? rows : round_up(divide_up(rows, divide_up(rows, most)), kBlockUnit);

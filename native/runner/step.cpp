@@ -54,7 +54,7 @@ Rows::Rows(const std::vector<Span>& spans, Cache& cache) {
 }
 
 int Step::threads_for(double work) const {
-  return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, pool.threads()));
+  return static_cast<int>(std::clamp<double>(work * (1 / kWorkPerThread), 1, pool.threads()));
 }
 
 }  // namespace dunnock

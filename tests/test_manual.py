@@ -1,0 +1,79 @@
+"""What the manual shows really runs."""
+
+import re
+import shlex
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import dunnock
+from dunnock import families
+from support import originals
+from support.commands import dunnock_command
+from support.manual import option_table
+from support.needs import shared
+
+DOCS = Path(__file__).parent.parent / "docs"
+PROJECTS = {
+    "nanoGPT and nanoMoE": "checkpoints/nanogpt-char",
+    "nanochat": "checkpoints/nanochat-2026-03",
+    "nanochat-MoE": "checkpoints/nanochat-moe",
+    "English to regex (irex)": "checkpoints/irex",
+    "The QA transformer": "checkpoints/qa-p",
+    "BitNet (floppyLLM)": "checkpoints/bitnet-a",
+    "llama2.c": "data/stories260K",
+    "LLMs from scratch": "checkpoints/rasbt",
+    "The lecture GPT": "checkpoints/lecture-gpt",
+    "Hugging Face": "data",
+}
+WORKED = re.findall(r"### (.*)\n\n```sh\n([^`]*)```", (DOCS / "checkpoints.md").read_text())
+
+
+def example(page):
+    return re.search(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[1]
+
+
+def test_the_option_table_is_current():
+    assert option_table() in (DOCS / "reference.md").read_text(), "see tests/support/manual.py"
+
+
+@pytest.mark.usefixtures("gpt2_folder", "smollm2_folder")
+@pytest.mark.parametrize("family", PROJECTS)
+def test_each_familys_worked_command(family):
+    for line in dict(WORKED)[family].splitlines():
+        arguments = [*shlex.split(line)[1:], "-n", 8, "--seed", 0, "--no-stream"]
+        status, output, errors = dunnock_command(*arguments, cwd=shared(PROJECTS[family]))
+        assert status == 0, errors
+        assert output.strip()
+
+
+@pytest.mark.usefixtures("smollm2_folder")
+def test_the_python_example(capsys):
+    exec(example("reference.md"), {})
+    assert len(capsys.readouterr().out.split()) > 20
+
+
+def test_the_example_family(tmp_path, monkeypatch):
+    def forward(w, ids, n_head, block_size):
+        def turn(x):
+            (a, b), angle = x.chunk(2, -1), originals.angles(x, 10000)
+            return torch.cat(
+                [a * angle.cos() - b * angle.sin(), a * angle.sin() + b * angle.cos()], -1
+            )
+
+        x = w("table.weight", 256, 24)[ids]
+        ports = w.linear(w.layer_norm(x, "stack.0.norm1"), "stack.0.qkv", 72)
+        q, k, v = ports.view(len(ids), 3, n_head, -1).unbind(1)
+        x = x + w.linear(originals.attend(turn(q), turn(k), v).flatten(1), "stack.0.out", 24)
+        inner = w.linear(w.layer_norm(x, "stack.0.norm2"), "stack.0.up", 96).relu()
+        return w.linear(x + w.linear(inner, "stack.0.down", 24), "table", 256)
+
+    family = types.ModuleType("mine")
+    exec(example("adding-a-family.md"), vars(family))
+    monkeypatch.setattr(families, "FAMILIES", (family,))
+    original = originals.Original(forward, n_head=2, block_size=50)
+    model = dunnock.load(originals.save_nanogpt(tmp_path / "ckpt.pt", original), "bytes")
+    np.testing.assert_allclose(model.logits(range(50)), original.logits(range(50)), atol=2e-4)
