@@ -36,9 +36,9 @@ def read_bytes(path: Path) -> bytes:
     return content
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
     try:
-        return read_bytes(path).decode("utf-8-sig")
+        return read_bytes(path).decode(encoding)
     except UnicodeDecodeError as error:
         raise DunnockError(
             f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."

@@ -56,6 +56,7 @@ def test_the_scripts_ways_of_giving_a_model_and_a_prompt(project):
     assert prompt_of(*flags, cwd=empty, NANOCHAT_BASE_DIR=str(project)) == "Question: a\nAnswer:"
     status, _, errors = dunnock_command("run", "-p", "a", cwd=empty)
     assert (status, "holds no model" in errors) == (2, True)
+    assert "no file or folder" in dunnock_command("run", "my runs/ckpt.pt", cwd=project)[2]
 
 
 def test_inspect(project):

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import tiktoken
+import torch
 
 import dunnock
 from dunnock.text import read_tokenizer
@@ -38,6 +39,8 @@ def found(source):
         ["run/step_9.pt", "run/step_10.pt"],
         ["out/checkpoint-900/model.pt", "out/checkpoint-1000/model.pt"],
         ["epoch_2_step_900.pth", "epoch_10_step_5.pth"],
+        ["ckpt_loss2.31_iter500.pt", "ckpt_loss1.47_iter5000.pt"],
+        ["tokyo_optimized_900.pt", "tokyo_optimized_1000.pt"],
     ],
 )
 def test_numbers_decide_within_a_run_whatever_the_files_times(tmp_path, names):
@@ -48,12 +51,12 @@ def test_numbers_decide_within_a_run_whatever_the_files_times(tmp_path, names):
 
 
 def test_times_decide_between_runs_and_other_files_are_passed_over(tmp_path):
-    os.utime(save_nanogpt(tmp_path / "out-old/ckpt.pt"), (1, 1))
-    wanted = save_nanogpt(tmp_path / "out-new/ckpt.pt")
+    os.utime(save_nanogpt(tmp_path / "out-10/ckpt.pt"), (1, 1))
+    wanted = save_nanogpt(tmp_path / "out-2/ckpt.pt")
     os.utime(wanted, (2, 2))
     (tmp_path / "env").mkdir()
     for name in (
-        "out-new/optim_000100_rank0.pt",
+        "out-2/optim_000100_rank0.pt",
         "train.bin",
         "token_bytes.pt",
         "env/pyvenv.cfg",
@@ -61,7 +64,10 @@ def test_times_decide_between_runs_and_other_files_are_passed_over(tmp_path):
         ".ckpt.pt",
     ):
         (tmp_path / name).write_bytes(b"\0" * 99)
+    torch.save(torch.arange(9), tmp_path / "train.pt")
     assert found(tmp_path) == str(wanted)
+    with pytest.raises(dunnock.DunnockError, match="No file's name has a step"):
+        locate(str(tmp_path), None, None, 10)
 
 
 def test_source_tag_and_step(tmp_path, monkeypatch):
@@ -80,6 +86,7 @@ def test_source_tag_and_step(tmp_path, monkeypatch):
         (None, "base", None, None): "base_checkpoints/d20/model_000010.pt",
         (None, None, "d4", None): "base_checkpoints/d4/model_000070.pt",
         (None, None, "d4", 5): "base_checkpoints/d4/model_000005.pt",
+        (str(tmp_path / "base_checkpoints"), None, "d4", 5): "base_checkpoints/d4/model_000005.pt",
         (None, "sft", None, None): "chatsft_checkpoints/d4/model_000002.pt",
     }
     for arguments, name in cases.items():
@@ -94,6 +101,40 @@ def test_source_tag_and_step(tmp_path, monkeypatch):
     for arguments, cause in errors.items():
         with pytest.raises(dunnock.DunnockError, match=cause):
             locate(*arguments)
+
+
+def test_a_nanochat_step_without_its_meta_file(tmp_path, caplog):
+    folder = tmp_path / "base_checkpoints/d2"
+    for step in (1, 2):
+        save_nanochat(folder, tiny_nanogpt(), step)
+    (folder / "meta_000002.json").unlink()
+    with pytest.raises(dunnock.DunnockError, match=r"meta_000002.json is missing.*still writing"):
+        found(tmp_path)
+    (folder / "meta_000001.json").unlink()
+    info = dunnock.load(tmp_path, "bytes", settings={"n_head": 3}).info
+    assert (info.family, info.step) == ("nanochat-MoE", 2)
+    assert "meta_000002.json is missing" in caplog.text
+
+
+def test_a_link_finds_its_targets_companions(tmp_path):
+    save_nanochat(tmp_path / "a/b/c/d/e", tiny_nanogpt())
+    save_nanogpt(tmp_path / "a/b/c/d/ckpt.pt")
+    save_meta(tmp_path / "a/b/c/d/meta.pkl", CHARACTERS)
+    (tmp_path / "first.pt").symlink_to("a/b/c/d/ckpt.pt")
+    (tmp_path / "second.pt").symlink_to("a/b/c/d/e/model_000001.pt")
+    assert dunnock.load(tmp_path / "first.pt").tokenizer.encode("\n") == [0]
+    assert dunnock.load(tmp_path / "second.pt", "bytes").info.step == 1
+
+
+def test_settings_beside_the_weights_in_the_file_or_the_folder(tmp_path):
+    torch.save({"model": tiny_nanogpt().state, "n_head": 3}, tmp_path / "first.pt")
+    torch.save(tiny_nanogpt().state, tmp_path / "second.pt")
+    (tmp_path / "config.json").write_text('{"n_head": 2}')
+    heads = [
+        dunnock.load(tmp_path / f"{n}.pt", "bytes").info.settings["n_head"]
+        for n in ("first", "second")
+    ]
+    assert heads == [3, 2]
 
 
 def test_the_datasets_own_table_is_taken(tmp_path):
@@ -124,8 +165,10 @@ def test_a_vocabulary_from_the_training_text(tmp_path, saved):
     path = save_nanogpt(tmp_path / "ckpt.pt", Original(nanogpt, **NANOGPT | {"vocab_size": 6}))
     (tmp_path / "input.txt").write_bytes(saved("béa c\nab\n"))
     assert dunnock.load(path).tokenizer.encode("\n abcé") == [0, 1, 2, 3, 4, 5]
-    (tmp_path / "input.txt").write_bytes(saved("ba c\n"))
-    with pytest.raises(dunnock.DunnockError, match=r"input\.txt has 5"):
+    (tmp_path / "input.txt").write_bytes("ba c\n".encode("utf-8-sig"))  # trained with its mark
+    assert dunnock.load(path).tokenizer.encode("\n abc\ufeff") == [0, 1, 2, 3, 4, 5]
+    (tmp_path / "input.txt").write_bytes(saved("b c\n"))
+    with pytest.raises(dunnock.DunnockError, match=r"input\.txt has 4"):
         dunnock.load(path)
 
 

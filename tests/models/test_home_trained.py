@@ -123,6 +123,17 @@ def test_each_generation_of_nanochat(tmp_path, generation, settings):
     )
 
 
+def test_nanochats_windows_are_assumed_aloud_without_a_meta_file(tmp_path):
+    original = Original(
+        originals.nanochat, **NANOCHAT, parts="lambdas", short=210, window_pattern="SSSL"
+    )
+    torch.save(original.state, tmp_path / "model.pt")
+    model = assert_matches(
+        tmp_path, original, random_ids(300), n_head=4, sequence_len=420, vocab_size=300
+    )
+    assert "window_pattern" in model.info.assumptions[0]
+
+
 def test_nanochat_refuses_tensors_of_no_generation(tmp_path):
     original = Original(originals.nanochat, **NANOCHAT, parts="lambdas")
     original.state["skip_weights"] = torch.ones(3)

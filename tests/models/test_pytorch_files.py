@@ -194,6 +194,13 @@ def test_hugging_face_weights_as_pickles(tmp_path, shards):
     )
 
 
+def test_a_state_dict_beside_a_hugging_face_config(tmp_path):
+    expected = save_random(tmp_path)
+    torch.save({"model": expected.state_dict()}, tmp_path / "tuned.pt")
+    logits = dunnock.load(tmp_path / "tuned.pt", "bytes").logits(IDS)
+    np.testing.assert_allclose(logits, reference_logits(expected, IDS), atol=2e-4)
+
+
 def test_a_pickle_that_names_a_function_is_refused_and_nothing_runs(tmp_path):
     marker = tmp_path / "ran"
     calls = {

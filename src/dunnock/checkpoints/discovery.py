@@ -5,11 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from dunnock.checkpoints.base3 import meta_of
 from dunnock.checkpoints.huggingface import WEIGHT_FILES, is_shard
 from dunnock.checkpoints.llama2c import is_llama2c
-from dunnock.checkpoints.training import NANOCHAT_WEIGHTS
+from dunnock.checkpoints.training import is_nanochat
 from dunnock.checkpoints.weight_file import WeightFile
 from dunnock.errors import DunnockError, listed, shown
 from dunnock.notices import notice
@@ -20,8 +21,17 @@ _MOST_FOLDERS = 5000
 _SKIPPED_FOLDERS = re.compile(r"[._].*|node_modules|site-packages|wandb")
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
 # What trainers save beside a model, in the same formats.
-_NOT_MODELS = re.compile(r"(.*[_-])?(optim|scheduler|scaler|rng_state)|tok|training_args", re.I)
-_NUMBER = re.compile(r"\d+")
+_NOT_MODELS = re.compile(
+    r"(.*[_-])?(optim|optimi[sz]er|scheduler|scaler|rng_state|tokenizer|token_bytes|training_args)([_.-].*)",
+    re.IGNORECASE,
+)
+# A number after one of these words, or else at the end of a name, counts training's progress.
+_EPOCH = re.compile(r"(?<![a-z])(?:epoch|ep)[_=-]?(\d+)", re.IGNORECASE)
+_STEP = re.compile(
+    r"(?<![a-z])(?:steps?|iter|iteration|it|checkpoint|ckpt)[_=-]?(\d+)", re.IGNORECASE
+)
+_LAST_NUMBER = re.compile(r"(?<![\d.])(\d+)\.[a-z]+$")
+_METRIC = re.compile(r"\d+\.\d+")
 # nanochat's trainer and the MoE script name some of these folders differently.
 SOURCES = {"base": ["base"], "mid": ["mid"], "sft": ["chatsft", "sft"], "rl": ["chatrl", "rl"]}
 
@@ -32,59 +42,83 @@ def nanochat_base() -> Path:
 
 def nearby_folders(checkpoint: Path) -> list[Path]:
     """Where a checkpoint's companions may be: beside it, above it, or in the working folder."""
-    # Links are not followed: files in the hub's cache are links into a folder of blobs.
-    above = Path(os.path.abspath(checkpoint)).parents[: 1 + _LEVELS_ABOVE]
+    # A link's own place comes first: files in the hub's cache are links into a folder of blobs.
+    places = (Path(os.path.abspath(checkpoint)), checkpoint.resolve())
+    above = [folder for place in places for folder in place.parents[: 1 + _LEVELS_ABOVE]]
     return list(dict.fromkeys([*above, Path.cwd()]))
 
 
-def newest_checkpoint(folder: Path, step: int | None = None) -> Path:
-    """Files whose paths differ only in numbers are ordered by those, and others by their times."""
-    stages = sorted(path.name for path in folder.glob("*_checkpoints"))
-    if "base_checkpoints" in stages:
-        if len(stages) > 1:
-            notice(f"Taking the base model. --source chooses among {listed(stages)}.")
-        folder /= "base_checkpoints"
-    runs: dict[str, list[Path]] = defaultdict(list)
+class _Found(NamedTuple):
+    path: Path
+    run: str  # the path without what changes from one save to the next
+    epoch: int
+    step: int | None
+
+
+def _found(path: Path, folder: Path) -> _Found:
+    name = path.relative_to(folder).as_posix()
+    epochs, steps = _EPOCH.findall(name), _STEP.findall(name)
+    name = _METRIC.sub("#", _STEP.sub("#", _EPOCH.sub("#", name)))
+    if not steps:
+        steps, name = _LAST_NUMBER.findall(name), _LAST_NUMBER.sub("#", name)
+    return _Found(path, name, int(epochs[-1]) if epochs else 0, int(steps[-1]) if steps else None)
+
+
+def _runs(folder: Path) -> list[list[_Found]]:
+    """Newest first: runs by the time of their last save, and a run's saves by their numbers."""
+    by_name: dict[str, list[_Found]] = defaultdict(list)
     for path in _checkpoints(folder):
-        runs[_NUMBER.sub("#", str(path.relative_to(folder)))].append(path)
-    if not runs:
+        found = _found(path, folder)
+        by_name[found.run].append(found)
+    runs = [
+        sorted(run, key=lambda each: (each.epoch, each.step or 0, _time(each)), reverse=True)
+        for run in by_name.values()
+    ]
+    return sorted(runs, key=lambda run: (_nanochat_rank(run[0].path), _time(run[0])), reverse=True)
+
+
+def _time(found: _Found) -> tuple[float, Path]:
+    return found.path.stat().st_mtime, found.path
+
+
+def _nanochat_rank(path: Path) -> tuple[bool, int]:
+    """nanochat's own scripts take the base model, and of those the deepest."""
+    if not is_nanochat(path):
+        return False, 0
+    tag, stage = Path(os.path.abspath(path)).parents[:2]
+    depth = re.match(r"d(\d+)", tag.name)
+    return stage.name == "base_checkpoints", int(depth[1]) if depth else 0
+
+
+def newest_first(folder: Path, step: int | None = None) -> list[Path]:
+    """The last save of each run, or the save of this step. There is at least one."""
+    if not (runs := _runs(folder)):
         raise DunnockError(
             f"{folder} holds no model: no {listed(_SUFFIXES)} checkpoint in it or up to {_DEPTH} "
             "folders below. Name the checkpoint, or a folder above it."
         )
-
-    def numbers(path: Path) -> list[int]:
-        return [int(number) for number in _NUMBER.findall(str(path.relative_to(folder)))]
-
-    latest = [max(paths, key=numbers) for paths in runs.values()]
-    newest = max(latest, key=lambda path: (path.stat().st_mtime, str(path)))
+    stages = {run[0].path.parent.parent.name for run in runs if is_nanochat(run[0].path)}
+    if len(stages) > 1:
+        notice(f"There are several stages ({listed(sorted(stages))}). --source chooses among them.")
     if step is None:
-        return newest
-    # The last number of a path is its step. Any before it name the run.
-    steps = {
-        numbers(path)[-1]: path
-        for paths in sorted(runs.values(), key=lambda paths: newest in paths)
-        for path in sorted(paths, key=numbers)
-        if numbers(path) and _same_run(path, newest)
-    }
-    if step not in steps:
-        known = (
-            f"Its steps are {listed(sorted(steps), 20)}" if steps else "No file's name has a step"
-        )
-        raise DunnockError(f"{newest.parent} has no checkpoint of step {step}. {known}.")
-    return steps[step]
+        return [run[0].path for run in runs]
+    numbered = next((run for run in runs if run[0].step is not None), [])
+    if chosen := [each.path for each in numbered if each.step == step]:
+        return chosen
+    steps = sorted(each.step or 0 for each in numbered)
+    known = f"Its steps are {listed(steps, 20)}" if steps else "No file's name has a step"
+    raise DunnockError(f"The newest run in {folder} has no checkpoint of step {step}. {known}.")
 
 
-def _same_run(path: Path, newest: Path) -> bool:
-    return path.parent == newest.parent or not NANOCHAT_WEIGHTS.fullmatch(newest.name)
-
-
-def nanochat_run(base: Path, source: str | None, tag: str | None) -> Path:
+def nanochat_run(base: Path, given: str | None, tag: str | None) -> Path:
     """`<base>/<source>_checkpoints/<tag>`, or as much of that as was asked for."""
-    if (source := source or "base") not in SOURCES:
+    if (source := given or "base") not in SOURCES:
         raise DunnockError(f"--source must be one of {listed(SOURCES)}, not {shown(source)}.")
     stages = [base / f"{name}_checkpoints" for name in SOURCES[source]]
-    stage = next(filter(Path.is_dir, stages), None)
+    is_stage = base.resolve().name in (each.name for each in stages) or (
+        not given and base.resolve().name.endswith("_checkpoints")
+    )
+    stage = base if is_stage else next(filter(Path.is_dir, stages), None)
     if stage is None:
         raise DunnockError(
             f"There is no {stages[0]}. Name the folder above it, or set NANOCHAT_BASE_DIR to that."
@@ -114,7 +148,7 @@ def _is_checkpoint(path: Path) -> bool:
         return path.exists()
     if path.suffix not in _SUFFIXES or path.name.startswith(".") or not path.is_file():
         return False
-    if is_shard(path) or (_NOT_MODELS.match(path.name) and "model" not in path.name):
+    if is_shard(path) or (_NOT_MODELS.fullmatch(path.name) and "model" not in path.name):
         return False
     if path.suffix != ".bin" or meta_of(path).exists():
         return True

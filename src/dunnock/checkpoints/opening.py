@@ -1,17 +1,18 @@
 """From what the user named to the reader of its format."""
 
+import contextlib
 import os
 from pathlib import Path
 
 from dunnock.checkpoints import hub
 from dunnock.checkpoints.base3 import meta_of, read_base3
 from dunnock.checkpoints.checkpoint import Checkpoint
-from dunnock.checkpoints.discovery import newest_checkpoint
+from dunnock.checkpoints.discovery import newest_first
 from dunnock.checkpoints.huggingface import WEIGHT_FILES, is_shard, read_huggingface, weights_in
 from dunnock.checkpoints.llama2c import is_llama2c, read_llama2c
 from dunnock.checkpoints.pytorch import is_pytorch
 from dunnock.checkpoints.safetensors import is_safetensors
-from dunnock.checkpoints.training import read_training_checkpoint
+from dunnock.checkpoints.training import NoWeightsError, read_training_checkpoint
 from dunnock.checkpoints.weight_file import WeightFile
 from dunnock.errors import DunnockError
 
@@ -35,7 +36,13 @@ def open_checkpoint(source: str | os.PathLike[str], *, with_tokenizer: bool = Tr
 
 
 def _open_folder(folder: Path) -> Checkpoint:
-    return _open_file(weights_in(folder) or newest_checkpoint(folder))
+    if weights := weights_in(folder):
+        return _open_file(weights)
+    *newer, oldest = newest_first(folder)
+    for path in newer:
+        with contextlib.suppress(NoWeightsError):  # a data set, say, or a list of losses
+            return _open_file(path)
+    return _open_file(oldest)
 
 
 def _open_file(path: Path) -> Checkpoint:

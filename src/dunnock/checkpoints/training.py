@@ -1,5 +1,6 @@
 """What training scripts save: weights, settings, step and loss, under the names in common use."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ from dunnock.checkpoints.weight_file import WeightFile
 from dunnock.dtypes import to_float32
 from dunnock.errors import DunnockError, listed
 from dunnock.files import read_json
+from dunnock.notices import notice
 
 _WEIGHTS = ("model", "model_state_dict", "state_dict", "model_state", "net", "weights")
 # Earlier ones win: nanoGPT's `config` holds the script's flags, which a resumed run overrules.
 _SETTINGS = ("model_args", "model_config", "config", "cfg", "args", "hyper_parameters", "hparams")
 _STEPS = ("iter_num", "step", "global_step", "iter", "iteration")
 _LOSSES = ("val_loss", "best_val_loss", "best_loss", "loss", "val_bpb")
-NANOCHAT_WEIGHTS = re.compile(r"model_(\d+)\.pt")
+_NANOCHAT_WEIGHTS = re.compile(r"model_(\d+)\.pt")
 
 
 class NoWeightsError(DunnockError):
@@ -36,17 +38,47 @@ def read_training_checkpoint(file: WeightFile) -> Checkpoint:
     content = read_pickled(file)
     tensors = tensors_in(content, file.path)
     kind, record = "pytorch", content
-    if step := NANOCHAT_WEIGHTS.fullmatch(file.path.name):
-        meta = file.path.with_name(f"meta_{step[1]}.json")
-        if meta.exists():
-            kind, record = "nanochat", {"step": int(step[1])} | read_json(meta)
+    if is_nanochat(path := _unlinked(file.path)):
+        kind, record = "nanochat", _nanochat_meta(path)
     settings: dict[str, Any] = {}
+    if (beside := path.with_name("config.json")).is_file():
+        settings |= read_json(beside)
+        if settings.keys() >= {"model_type", "transformers_version"}:
+            return Checkpoint(file.path, "huggingface", tensors, settings)
+    for key, value in record.items() if kind == "pytorch" else ():
+        if isinstance(key, str) and isinstance(value, int | float | str):
+            settings[key] = value
     for key in reversed(_SETTINGS):
         if isinstance(group := record.get(key), dict):
             settings |= {name: value for name, value in group.items() if isinstance(name, str)}
     step_number, loss = _number(record, _STEPS), _number(record, _LOSSES)
     whole_step = None if step_number is None or step_number % 1 else int(step_number)
     return Checkpoint(file.path, kind, tensors, settings, step=whole_step, loss=loss)
+
+
+def _unlinked(path: Path) -> Path:
+    """A link such as `latest.pt` has its companions beside its target."""
+    return path.resolve() if path.is_symlink() and path.resolve().suffix else path
+
+
+def is_nanochat(path: Path) -> bool:
+    if not (step := _NANOCHAT_WEIGHTS.fullmatch(path.name)):
+        return False
+    in_stage = Path(os.path.abspath(path)).parent.parent.name.endswith("_checkpoints")
+    return in_stage or path.with_name(f"meta_{step[1]}.json").exists()
+
+
+def _nanochat_meta(path: Path) -> dict[str, Any]:
+    step = path.stem.removeprefix("model_")
+    if (meta := path.with_name(f"meta_{step}.json")).exists():
+        return {"step": int(step)} | read_json(meta)
+    if any(path.parent.glob("meta_*.json")):
+        raise DunnockError(
+            f"{meta} is missing. If training is still writing this step, wait, or take an earlier "
+            "one with --step; otherwise copy another step's meta file to that name."
+        )
+    notice(f"{meta} is missing, so the model's settings are not recorded.")
+    return {"step": int(step)}
 
 
 def tensors_in(content: Any, path: Path) -> dict[str, Tensor]:

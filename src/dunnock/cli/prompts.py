@@ -5,6 +5,8 @@ import os
 
 from dunnock.errors import DunnockError
 
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
+
 
 def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL] [WORDS...] [-p TEXT] [flags]"
@@ -16,7 +18,8 @@ def take_prompt(arguments: argparse.Namespace) -> str | None:
     """If the first positional turns out to be part of the prompt, it is no longer the model."""
     words, first = list(arguments.words), arguments.model
     if first is not None:
-        is_sentence = " " in first and not os.path.exists(os.path.expanduser(first))
+        is_path = first.endswith(_SUFFIXES) or os.path.exists(os.path.expanduser(first))
+        is_sentence = " " in first and not is_path
         if arguments.ckpt is not None or (is_sentence and arguments.prompt is None):
             words, arguments.model = [first, *words], None
     if words and arguments.prompt is not None:

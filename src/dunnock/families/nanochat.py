@@ -61,10 +61,10 @@ def describe(checkpoint: Checkpoint, settings: Settings, weights: Weights) -> De
     trained = settings.size("sequence_len")
     generation = _generation(weights, trained)
     has_gates = bool(weights.matching(r".*\.ve_gate\.weight"))
-    if has_gates and checkpoint.format != "nanochat":  # with no meta file to say so
-        pattern = settings.assumed(
-            "window_pattern", Text(), "SSSL", "Pass --set window_pattern=L for none."
-        )
+    # Windows came with the lambdas. Only a meta file can say that a model has none.
+    if "resid_lambdas" in weights and "n_layer" not in checkpoint.settings:
+        otherwise = "For a model without sliding windows, pass --set window_pattern=L."
+        pattern = settings.assumed("window_pattern", Text(), "SSSL", otherwise)
     else:
         pattern = settings.get("window_pattern", Text(), "L")
     settings.require(set(pattern.upper()) <= {"S", "L"}, "window_pattern may hold only S and L")

@@ -70,7 +70,7 @@ def _search(checkpoint: Path, description: Description, assumptions: list[str]) 
         if path.suffix == ".txt" and may_be_gpt2:
             continue  # a text may be large, and has far fewer characters than this
         try:
-            tokenizer = where.adapt(read_tokenizer(path))
+            tokenizer = where.adapt(read_tokenizer(path, rows))
         except NoVocabularyError:
             continue
         # One character more or less in a text shifts all the ids after it.

@@ -39,14 +39,14 @@ def open_tokenizer(named: object, model_size: int) -> Tokenizer:
             'as owner/name, or "bytes".'
         )
     if not path.is_dir():
-        return read_tokenizer(path)
+        return read_tokenizer(path, model_size)
     for name in USUAL_NAMES:
         if (path / name).exists():
             return read_tokenizer(path / name)
     raise DunnockError(f"{named} holds no {' or '.join(USUAL_NAMES)}. Name the file itself.")
 
 
-def read_tokenizer(path: Path) -> Tokenizer:
+def read_tokenizer(path: Path, model_size: int = 0) -> Tokenizer:
     if path.suffix == ".json":
         from dunnock.text.huggingface import from_json
 
@@ -58,7 +58,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
     if path.suffix == ".bin":
         return Llama2cTokenizer(read_bytes(path), str(path))
     if path.suffix == ".txt":
-        return from_text(read_text(path), str(path))
+        return from_text(read_text(path, "utf-8"), str(path), model_size)
     if path.suffix in (".pkl", ".pickle"):
         return _from_pickle(path)
     raise DunnockError(

@@ -10,9 +10,15 @@ _SPECIAL = re.compile(r"<.*\w.*>|\[\w+\]")
 _WORD = re.compile(r"\w+|.", re.DOTALL)
 
 
-def from_text(text: str, source: str) -> "Characters":
-    """The distinct characters of the training text, in order, with line ends as Python reads."""
-    return Characters(dict(enumerate(sorted(set(re.sub(r"\r\n?", "\n", text))))), source)
+def from_text(text: str, source: str, model_size: int) -> "Characters":
+    """The distinct characters of the training text, in order, with line ends as Python reads.
+
+    A byte-order mark is one of them only if training took it so, which the model's size shows.
+    """
+    characters = set(re.sub(r"\r\n?", "\n", text))
+    if len(characters) != model_size:
+        characters.discard("\ufeff")
+    return Characters(dict(enumerate(sorted(characters))), source)
 
 
 def from_table(meta: Any, source: str) -> "Characters | Words | None":

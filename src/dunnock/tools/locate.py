@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from dunnock.checkpoints.discovery import nanochat_base, nanochat_run, newest_checkpoint
+from dunnock.checkpoints.discovery import nanochat_base, nanochat_run, newest_first
 from dunnock.errors import DunnockError
 
 
@@ -19,4 +19,4 @@ def locate(named: str | None, stage: str | None, tag: str | None, step: int | No
             f"--source, --model-tag and --step choose within a folder, and {folder} is none. "
             "Name the folder above the checkpoints, or set NANOCHAT_BASE_DIR to it."
         )
-    return newest_checkpoint(nanochat_run(folder, stage, tag) if in_nanochat else folder, step)
+    return newest_first(nanochat_run(folder, stage, tag) if in_nanochat else folder, step)[0]
