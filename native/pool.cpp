@@ -60,7 +60,7 @@ void Pool::Share::notify() {
   wake.notify_one();
 }
 
-Pool::Pool(int threads, bool spin) : spin_(spin), shares_(threads) {
+Pool::Pool(int threads) : shares_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back([this, thread] { serve(thread); });
@@ -120,7 +120,7 @@ void Pool::serve(int thread) {
     return false;
   };
   while (!stopping_) {
-    if (spin_ ? spin_until_called() : called()) {
+    if (spin_until_called()) {
       work(thread);
       continue;
     }

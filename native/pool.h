@@ -17,9 +17,8 @@ namespace dunnock {
 
 class Pool {
  public:
-  // `threads` counts the caller. Without `spin`, as when there are more threads than cores, idle
-  // workers sleep at once.
-  Pool(int threads, bool spin);
+  // `threads` counts the caller.
+  explicit Pool(int threads);
   ~Pool();
 
   int threads() const { return static_cast<int>(shares_.size()); }
@@ -57,7 +56,6 @@ class Pool {
   void serve(int thread);
   void stop();
 
-  const bool spin_;
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   std::atomic<bool> stopping_{false};

@@ -17,6 +17,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def any_number_of_threads(monkeypatch):
+    """Tests get the threads that they ask for, however few CPUs this machine has."""
+    monkeypatch.setattr("dunnock.backends.native.backend.usable_cpus", lambda: 1024)
+
+
 @pytest.fixture(params=needs.INSTRUCTION_SETS)
 def isa(request, monkeypatch):
     """Runs the test on each instruction set in turn."""

@@ -203,8 +203,8 @@ void bind_runner(nb::module_& module) {
   bind_program(module);
 
   nb::class_<Runner>(module, "Runner")
-      .def("__init__", [](Runner* self, const Isa& isa, int threads,
-                          bool spin) { new (self) Runner(isa.kernels, threads, spin); })
+      .def("__init__", [](Runner* self, const Isa& isa,
+                          int threads) { new (self) Runner(isa.kernels, threads); })
       .def("run", run)
       .def("copy_page", &Runner::copy_page, nb::call_guard<WithoutGil>());
 }

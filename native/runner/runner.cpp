@@ -24,7 +24,7 @@ Output new_output(size_t rows, int width) {
 
 }  // namespace
 
-Runner::Runner(const Kernels& kernels, int threads, bool spin) : kernels_(kernels), spin_(spin) {
+Runner::Runner(const Kernels& kernels, int threads) : kernels_(kernels) {
   require(threads >= 1 && threads <= kMostThreads, "a runner has from 1 to 1024 threads");
   scratch_.resize(threads);
 }
@@ -39,7 +39,7 @@ void Runner::disown_inherited_pool() {
 Pool& Runner::pool() {
   disown_inherited_pool();
   if (!pool_) {
-    pool_ = std::make_unique<Pool>(static_cast<int>(scratch_.size()), spin_);
+    pool_ = std::make_unique<Pool>(static_cast<int>(scratch_.size()));
     pool_process_ = getpid();
   }
   return *pool_;

@@ -22,7 +22,7 @@ struct Output {
 
 class Runner {
  public:
-  Runner(const Kernels& kernels, int threads, bool spin);
+  Runner(const Kernels& kernels, int threads);
   ~Runner();
 
   const Kernels& kernels() const { return kernels_; }
@@ -37,7 +37,6 @@ class Runner {
   void disown_inherited_pool();
 
   const Kernels& kernels_;
-  const bool spin_;
   Arena arena_;
   std::mutex mutex_;
   Workspace frames_;

@@ -9,7 +9,7 @@ from dunnock.backends.native import NativeBackend
 from support.plans import fed
 
 ISA = _native.Isa(_native.instruction_sets()[0])
-RUNNER = _native.Runner(ISA, 1, False)
+RUNNER = _native.Runner(ISA, 1)
 LAYOUT = _native.Layout([(2, 4, 4, False), (1, 0, 4, False)])
 FLOATS = _native.Matrix(RUNNER, Format.float32, 10, 8)
 CODES = _native.Matrix(RUNNER, Format.int8, 10, 8)
@@ -98,7 +98,7 @@ BAD_CALLS = {
     "empty channel": lambda: _native.Layout([(1, 4, 0, False)]),
     "no pages": lambda: _native.Cache(LAYOUT, 0),
     "copy outside": lambda: RUNNER.copy_page(_native.Cache(LAYOUT, 2), 0, 2),
-    "no threads": lambda: _native.Runner(ISA, 0, False),
+    "no threads": lambda: _native.Runner(ISA, 0),
     "other layout": lambda: RUNNER.run(
         _native.Program(ISA, LAYOUT), _native.Cache(_native.Layout([]), 1), []
     ),

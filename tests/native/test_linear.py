@@ -140,5 +140,5 @@ def test_ternary_products_are_exact(isa, shape):
 
 
 def test_ternary_weights_take_two_bits():
-    runner = _native.Runner(_native.Isa("generic"), 1, False)
+    runner = _native.Runner(_native.Isa("generic"), 1)
     assert _native.Matrix(runner, _native.Format.ternary, 640, 1024).nbytes == 640 * (1024 // 4 + 4)

@@ -43,6 +43,13 @@ def test_default_threads(tmp_path, monkeypatch, cpus, files, threads):
     assert NativeBackend().threads == threads
 
 
+def test_more_threads_than_can_run_are_cut_back_aloud(monkeypatch, caplog):
+    monkeypatch.setattr("dunnock.backends.native.backend.usable_cpus", lambda: 2)
+    assert (NativeBackend(1).threads, NativeBackend(2).threads, caplog.text) == (1, 2, "")
+    assert NativeBackend(8).threads == 2
+    assert "8 threads were asked for" in caplog.text
+
+
 def large_product():
     random = np.random.default_rng(0)
     matrix = plan.Floats((random.normal(size=(1000, 500)).astype(np.float32),))

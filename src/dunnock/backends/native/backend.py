@@ -7,6 +7,7 @@ from dunnock.backends.native.cores import default_threads, usable_cpus
 from dunnock.backends.native.lowering import lower
 from dunnock.backends.native.packing import pack_all
 from dunnock.isa import chosen_isa
+from dunnock.notices import notice
 from dunnock.plan import Layout, Matrix, Plan, ops
 
 
@@ -14,14 +15,16 @@ class NativeBackend:
     name = "native"
 
     def __init__(self, threads: int | None = None) -> None:
-        self.threads = threads or default_threads()
+        self.threads = min(threads, usable_cpus()) if threads else default_threads()
+        if threads and threads > self.threads:
+            notice(
+                f"{threads} threads were asked for, but this process can run only {self.threads} "
+                "at once. It uses that many, as more would only take turns."
+            )
         self._isa = chosen_isa()
         self.description = f"{self._isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
-        cpus = usable_cpus()
-        # Spinning on more threads than there are CPUs would take time from those that work.
-        self._runner = _native.Runner(self._isa, self.threads, self.threads <= cpus)
+        self._runner = _native.Runner(self._isa, self.threads)
         self.run, self.copy_page = self._runner.run, self._runner.copy_page
-        self._loading_threads = min(self.threads, cpus)
         self._packed: weakref.WeakKeyDictionary[Matrix, _native.Matrix]
         self._packed = weakref.WeakKeyDictionary()
 
@@ -30,7 +33,7 @@ class NativeBackend:
         in_order = sorted(plan.values, key=lambda value: isinstance(value.op, ops.Lookup))
         matrices = [matrix for value in in_order for matrix in ops.matrices_of(value.op)]
         unpacked = [matrix for matrix in dict.fromkeys(matrices) if matrix not in self._packed]
-        self._packed.update(pack_all(unpacked, self._runner, self._loading_threads))
+        self._packed.update(pack_all(unpacked, self._runner, self.threads))
         return lower(plan, self._isa, self._packed)
 
     def new_cache(self, layout: Layout, pages: int) -> _native.Cache:
