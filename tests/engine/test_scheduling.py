@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -262,3 +263,34 @@ def test_python_exits_cleanly_while_a_daemon_thread_generates(tiny_folder):
         time.sleep(0.2)
     """
     assert subprocess.run([sys.executable, "-c", script], timeout=60, check=False).returncode == 0
+
+
+def test_a_batch_keeps_no_old_logits(tiny_folder):
+    model = dunnock.load(tiny_folder, "bytes", backend="numpy")
+    scheduler, seen, alive = model._speaker.scheduler, [], []
+    scheduler.chunk_tokens = 4  # so that each prompt ends in a step of its own
+    run = scheduler._run
+
+    def watched(*step):
+        alive.append(sum(each() is not None for each in seen))
+        outputs = run(*step)
+        seen.append(weakref.ref(outputs["logits"]))
+        return outputs
+
+    scheduler._run = watched
+    model.batch(["abcd"] * 10, max_tokens=12)
+    assert max(alive) <= 2
+
+
+def test_a_dropped_model_is_freed_at_once(tiny_folder):
+    gc.disable()
+    try:
+        model = dunnock.load(tiny_folder, "bytes")
+        model.generate("a", max_tokens=3)
+        model.logits([1])
+        next(model.stream("a"))
+        scheduler = weakref.ref(model._speaker.scheduler)
+        del model
+        assert scheduler() is None
+    finally:
+        gc.enable()

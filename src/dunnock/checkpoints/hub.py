@@ -71,12 +71,13 @@ def _cached(name: str, any_of: Sequence[str]) -> Path | None:
 
     # The client's own look-up takes longer to import than a small model takes to load. The layout
     # of its cache is documented: refs/main names a folder of snapshots/.
-    repository = Path(constants.HF_HUB_CACHE, "models--" + _full_name(name).replace("/", "--"))
-    try:
-        folder = repository / "snapshots" / (repository / "refs/main").read_text().strip()
-    except OSError:
-        return None
-    return folder if any((folder / file).exists() for file in any_of) else None
+    for known_as in (_full_name(name), name):
+        repository = Path(constants.HF_HUB_CACHE, "models--" + known_as.replace("/", "--"))
+        with contextlib.suppress(OSError):
+            folder = repository / "snapshots" / (repository / "refs/main").read_text().strip()
+            if any((folder / file).exists() for file in any_of):
+                return folder
+    return None
 
 
 def _full_name(name: str) -> str:

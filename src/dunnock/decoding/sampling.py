@@ -107,6 +107,8 @@ class Sampling:
             if len(self.prompt) == self._window.context:
                 self._restart(lease, feed, token)
             lanes.append((continuation, feed))
+        if self._begun == samples:
+            prompt.outputs = {}  # they are a whole step's, and every job would hold another's
         return lanes
 
     def _restart(self, lease: Lease, feed: Feed, token: int) -> None:

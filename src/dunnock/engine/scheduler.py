@@ -279,3 +279,5 @@ class Scheduler:
             job.error = late_error
         finally:
             job.done = True
+            # These lead back to the job, and the cycle would keep a dropped model in memory.
+            del job.method, job.on_finish
