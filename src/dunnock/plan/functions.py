@@ -15,9 +15,16 @@ def _sigmoid(x: Array) -> Array:
     return result
 
 
+def _erf(x: Array) -> Array:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)  # NumPy has none
+
+
 def _gelu(x: Array) -> Array:
-    erf = np.frompyfunc(math.erf, 1, 1)  # NumPy has none
-    return x / 2 * (1 + np.asarray(erf(x / math.sqrt(2)), np.float32))
+    return x / 2 * (1 + _erf(x / math.sqrt(2)))
+
+
+def _as_number(test: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    return lambda a, b: test(a, b).astype(np.result_type(a, b))
 
 
 def _gelu_tanh(x: Array) -> Array:
@@ -30,8 +37,27 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "subtract": np.subtract,
     "multiply": np.multiply,
     "divide": np.divide,
+    "power": np.power,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "atan2": np.arctan2,
+    "less": _as_number(np.less),
+    "less_equal": _as_number(np.less_equal),
+    "equal": _as_number(np.equal),
+    "where": lambda test, a, b: np.where(test != 0, a, b),
     "copy": np.copy,
     "to_float": lambda x: x.astype(np.float32),
+    "to_int": lambda x: x.astype(np.int32),
+    "abs": np.abs,
+    "round": np.rint,
+    "floor": np.floor,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "erf": _erf,
+    "softplus": lambda x: np.logaddexp(0, x),
     "cos": np.cos,
     "sin": np.sin,
     "relu": lambda x: np.maximum(x, 0),

@@ -32,8 +32,10 @@ class Value:
 
     @property
     def is_integer(self) -> bool:
-        if isinstance(self.op, ops.Shift | Reshape | Take):
+        if isinstance(self.op, ops.Shift | Reshape | Take | ops.Pick):
             return self.operands[0].is_integer
+        if isinstance(self.op, Map):
+            return self.op.program[-1].function == "to_int"
         return isinstance(self.op, ops.Input | ops.Hash) or (
             isinstance(self.op, ops.TopK) and self.op.indices
         )

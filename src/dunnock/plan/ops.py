@@ -5,13 +5,16 @@ Shapes here leave out the leading axis of rows, which every value has.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dunnock.plan.functions import FUNCTIONS
 from dunnock.plan.weights import Matrix
+
+if TYPE_CHECKING:
+    from dunnock.plan.graph import Plan
 
 Vector = NDArray[np.float32]
 
@@ -65,7 +68,10 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Map:
-    """An elementwise program over operands that broadcast. Its last result is the value."""
+    """An elementwise program over operands that broadcast. Its last result is the value.
+
+    Only `to_float` takes an integer, and only `to_int` gives one.
+    """
 
     program: tuple[Instruction, ...]
 
@@ -74,6 +80,20 @@ class Map:
         for function, arguments in self.program:
             values.append(FUNCTIONS[function](*(values[index] for index in arguments)))
         return values[-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce:
+    """(x) without its last axis."""
+
+    function: Literal["sum", "max", "min"]
+
+
+@dataclass(frozen=True, eq=False)
+class MatMul:
+    """(a [batch, m, k], b [batch, k, n]) to [batch, m, n]. If transposed, b is [batch, n, k]."""
+
+    transposed: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +140,24 @@ class Rope:
 
 
 @dataclass(frozen=True, eq=False)
+class Scoring:
+    """How an attention weighs its keys, where that is not just a softmax of scaled products.
+
+    The last `terms` elements of each query and key stay out of their product. The map's operands
+    are the scaled product, the query's terms, the key's terms, and one entry of each table. Its
+    result goes through a softmax over the visible keys, or else is the weight itself.
+
+    A table is by distance, `[heads or 1, distances]`, and its last entry holds for all greater
+    ones; or by both positions, `[heads or 1, queries, keys]`, which limits the context.
+    """
+
+    map: Map
+    terms: int = 0
+    tables: tuple[NDArray[np.float32], ...] = ()
+    softmax: bool = True
+
+
+@dataclass(frozen=True, eq=False)
 class Attention:
     """(q [heads, d], k [groups, d], v [groups, e]) to [heads, e], through a cache channel.
 
@@ -129,17 +167,39 @@ class Attention:
     channel: int
     scale: float
     window: int | None = None
+    scoring: Scoring | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Shift:
     """(x) as it was `distance` positions back, through a cache channel.
 
-    Before the start of the text it is 0, or -1 if it is an integer.
+    Before the start of the text it is 0, or -1 if it is an integer. Shifts of one value may share
+    a channel.
     """
 
     channel: int
     distance: int
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """(operands...) to the body's output `result`, with state carried from row to row.
+
+    The body reads the operands and the state through ports, and its flat output `state` is what
+    the next position reads. The state starts as zeros. A body holds no input, attention, shift or
+    scan. Each scan of a plan has a `state` number of its own, counted from 0.
+    """
+
+    body: "Plan"
+    state: int
+
+
+@dataclass(frozen=True, eq=False)
+class Port:
+    """Within a scan's body: the state if `number` is 0, and else operand `number - 1`. Floats."""
+
+    number: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +214,16 @@ class Take:
     indices: range | tuple[int, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Concat:
+    """(floats...) flattened and put end to end, in the value's shape."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pick:
+    """(x, integers) to those elements of x, flattened, in the shape of the integers."""
+
+
 Op = (
     Input
     | Constant
@@ -161,6 +231,8 @@ Op = (
     | Linear
     | Experts
     | Map
+    | Reduce
+    | MatMul
     | Norm
     | Softmax
     | TopK
@@ -168,8 +240,12 @@ Op = (
     | Rope
     | Attention
     | Shift
+    | Scan
+    | Port
     | Reshape
     | Take
+    | Concat
+    | Pick
 )
 
 
