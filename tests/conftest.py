@@ -17,6 +17,23 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_real_cache(tmp_path_factory):
+    """Nothing touches the user's own cache, not even a fixture or a command in another process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DUNNOCK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("DUNNOCK_CACHE_GB", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """Each test starts with an empty cache of its own."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("DUNNOCK_CACHE_DIR", str(folder))
+    return folder
+
+
 @pytest.fixture(autouse=True)
 def any_number_of_threads(monkeypatch):
     """Tests get the threads that they ask for, however few CPUs this machine has."""
