@@ -18,7 +18,8 @@ size_t head_bytes(const Channel& channel) {
 
 }  // namespace
 
-Layout::Layout(std::vector<Channel> channels) : channels_(std::move(channels)) {
+Layout::Layout(std::vector<Channel> channels, const std::vector<int>& state_sizes)
+    : channels_(std::move(channels)) {
   require(channels_.size() <= 1 << 16, "the cache has too many channels");
   size_t offset = 0;
   for (const Channel& channel : channels_) {
@@ -29,6 +30,19 @@ Layout::Layout(std::vector<Channel> channels) : channels_(std::move(channels)) {
     offset += channel.heads * head_bytes(channel);
   }
   page_bytes_ = offset + kWidestPanel * sizeof(float);  // see HeadLayout
+
+  int floats = 0;
+  for (int size : state_sizes) {
+    require(is_size(size) && is_size(1LL * floats + size), "a state is empty or too large");
+    states_.push_back({floats, size});
+    floats += round_up(size, kLineFloats);
+  }
+  slot_bytes_ = floats * sizeof(float);
+}
+
+State Layout::state(int index) const {
+  require(index >= 0 && size_t(index) < states_.size(), "the cache has no such state");
+  return states_[index];
 }
 
 const Channel& Layout::channel(int index) const {
@@ -43,20 +57,26 @@ HeadLayout Layout::head(int channel, int head) const {
           start + block_bytes(shape, shape.key_size)};
 }
 
-Cache::Cache(Layout layout, int pages) : layout_(std::move(layout)), limit_(pages) {
-  require(is_size(pages), "a cache needs between 1 and 2^28 pages");
+Cache::Cache(Layout layout, int pages, int slots)
+    : layout_(std::move(layout)),
+      pages_{pages, layout_.page_bytes()},
+      slots_{slots, layout_.slot_bytes()} {
+  require(is_size(pages) || (pages == 0 && !layout_.has_pages()),
+          "a cache with channels needs between 1 and 2^28 pages");
+  require(is_size(slots) || (slots == 0 && !layout_.has_slots()),
+          "a cache with state needs between 1 and 2^28 slots");
 }
 
-char* Cache::page(int number) {
-  require(number >= 0 && number < limit_, "a page number is outside the cache");
-  if (size_t(number) >= pages_.size()) pages_.resize(number + 1);
-  Block& page = pages_[number];
-  if (!page) page = arena_.allocate(layout_.page_bytes());
-  return page.get();
+char* Cache::get(Shelf& shelf, int number) {
+  require(number >= 0 && number < shelf.limit, "a page or slot number is outside the cache");
+  if (size_t(number) >= shelf.blocks.size()) shelf.blocks.resize(number + 1);
+  Block& block = shelf.blocks[number];
+  if (!block) block = arena_.allocate(shelf.bytes);
+  return block.get();
 }
 
-void Cache::copy_page(int source, int target) {
-  std::memmove(page(target), page(source), layout_.page_bytes());
+void Cache::copy(Shelf& shelf, int source, int target) {
+  std::memmove(get(shelf, target), get(shelf, source), shelf.bytes);
 }
 
 }  // namespace dunnock

@@ -7,6 +7,8 @@
 
 namespace dunnock {
 
+constexpr int kLineFloats = 16;  // in a cache line
+
 using Block = std::shared_ptr<char>;
 
 // Costs nothing until it is touched. Throws std::bad_alloc.

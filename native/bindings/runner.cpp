@@ -15,7 +15,7 @@ namespace dunnock {
 
 namespace {
 
-using SpanTuple = std::tuple<std::vector<int32_t>, int, std::vector<int>, int, int>;
+using SpanTuple = std::tuple<std::vector<int32_t>, int, std::vector<int>, int, int, int>;
 using OptionalSlot = std::optional<Slot>;
 
 // A program, with the names of its outputs.
@@ -27,8 +27,8 @@ struct NamedProgram : Program {
 nb::dict run(Runner& runner, NamedProgram& program, Cache& cache, std::vector<SpanTuple> tuples) {
   std::vector<Span> spans;
   spans.reserve(tuples.size());
-  for (auto& [tokens, start, pages, wanted, two_way] : tuples) {
-    spans.push_back({std::move(tokens), start, std::move(pages), wanted, two_way});
+  for (auto& [tokens, start, pages, wanted, two_way, slot] : tuples) {
+    spans.push_back({std::move(tokens), start, std::move(pages), wanted, two_way, slot});
   }
   std::vector<Output> outputs;
   {
@@ -186,16 +186,16 @@ void bind_runner(nb::module_& module) {
       .def_ro("width", &Slot::width);
 
   nb::class_<Layout>(module, "Layout")
-      .def("__init__",
-           [](Layout* self, const std::vector<std::tuple<int, int, int, bool>>& tuples) {
-             std::vector<Channel> channels;
-             for (const auto& [heads, keys, values, halves] : tuples) {
-               channels.push_back({heads, keys, values, halves});
-             }
-             new (self) Layout(std::move(channels));
-           });
+      .def("__init__", [](Layout* self, const std::vector<std::tuple<int, int, int, bool>>& tuples,
+                          const std::vector<int>& states) {
+        std::vector<Channel> channels;
+        for (const auto& [heads, keys, values, halves] : tuples) {
+          channels.push_back({heads, keys, values, halves});
+        }
+        new (self) Layout(std::move(channels), states);
+      });
 
-  nb::class_<Cache>(module, "Cache").def(nb::init<Layout, int>());
+  nb::class_<Cache>(module, "Cache").def(nb::init<Layout, int, int>());
 
   nb::class_<Output>(module, "Output")
       .def("__array__", as_array, "dtype"_a = nb::none(), "copy"_a = nb::none());
@@ -206,7 +206,8 @@ void bind_runner(nb::module_& module) {
       .def("__init__", [](Runner* self, const Isa& isa,
                           int threads) { new (self) Runner(isa.kernels, threads); })
       .def("run", run)
-      .def("copy_page", &Runner::copy_page, nb::call_guard<WithoutGil>());
+      .def("copy_page", &Runner::copy_page, nb::call_guard<WithoutGil>())
+      .def("copy_slot", &Runner::copy_slot, nb::call_guard<WithoutGil>());
 }
 
 }  // namespace dunnock

@@ -7,7 +7,6 @@
 namespace dunnock {
 
 namespace {
-constexpr size_t kLineFloats = 16;
 constexpr int kTasksPerThread = 4;  // enough to even out, and few enough to keep rows together
 constexpr size_t kMostFetchedConstants = 2048;
 constexpr size_t kOpBytes = 256;  // about the largest
@@ -23,7 +22,7 @@ Program::Program(const Kernels& kernels, Layout layout)
     : kernels_(kernels), layout_(std::move(layout)) {}
 
 Slot Program::add_constant(std::span<const float> values) {
-  const size_t offset = round_up(constants_.size(), kLineFloats);
+  const size_t offset = round_up<size_t>(constants_.size(), kLineFloats);
   require(is_size(values.size()) && is_size(offset + values.size()),
           "a constant is empty, or the constants are too large");
   constants_.resize(offset);
@@ -93,7 +92,7 @@ void Program::add(std::unique_ptr<BatchOp> op, bool wanted_only) {
 
 // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
 size_t Program::frame_stride() const {
-  return (divide_up(frame_floats_, kLineFloats) | 1) * kLineFloats;
+  return (divide_up<size_t>(frame_floats_, kLineFloats) | 1) * kLineFloats;
 }
 
 size_t Program::scratch_floats(int most_visible) const {

@@ -70,4 +70,9 @@ void Runner::copy_page(Cache& cache, int source, int target) {
   cache.copy_page(source, target);
 }
 
+void Runner::copy_slot(Cache& cache, int source, int target) {
+  const std::lock_guard lock(mutex_);
+  cache.copy_slot(source, target);
+}
+
 }  // namespace dunnock

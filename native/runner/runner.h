@@ -31,6 +31,7 @@ class Runner {
   // Each output has the wanted rows of each span in turn.
   std::vector<Output> run(Program& program, Cache& cache, const std::vector<Span>& spans);
   void copy_page(Cache& cache, int source, int target);
+  void copy_slot(Cache& cache, int source, int target);
 
  private:
   Pool& pool();

@@ -16,7 +16,7 @@ constexpr double kWorkPerThread = 48 << 10;
 
 int end_of(const Span& span) { return span.start + static_cast<int>(span.tokens.size()); }
 
-void check(const Span& span) {
+void check(const Span& span, const Layout& layout) {
   require(!span.tokens.empty() && span.tokens.size() <= kMostPositions && span.start >= 0 &&
               span.start <= kMostPositions && end_of(span) <= kMostPositions,
           "a span needs tokens, at positions from 0 to 2^24");
@@ -24,8 +24,9 @@ void check(const Span& span) {
           "a span wants more rows than it has");
   require(span.two_way >= 0 && span.two_way <= end_of(span),
           "a two-way prompt runs past the end of its span");
-  require(span.pages.size() >= size_t(divide_up(end_of(span), kPagePositions)),
-          "a span has too few pages");
+  require(
+      !layout.has_pages() || span.pages.size() >= size_t(divide_up(end_of(span), kPagePositions)),
+      "a span has too few pages");
 }
 
 }  // namespace
@@ -33,7 +34,7 @@ void check(const Span& span) {
 Rows::Rows(const std::vector<Span>& spans, Cache& cache) {
   size_t total = 0;
   for (const Span& span : spans) {
-    check(span);
+    check(span, cache.layout());
     total += span.tokens.size();
     require(total <= kMostPositions, "a step has too many rows");
     wanted_ += span.wanted;

@@ -20,6 +20,7 @@ struct Span {
   std::vector<int> pages;  // of the whole sequence
   int wanted;              // how many of the last rows give outputs
   int two_way;             // positions below this all see each other
+  int slot;                // of the sequence's state, if the program has any
 };
 
 struct Row {

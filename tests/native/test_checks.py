@@ -10,7 +10,7 @@ from support.plans import fed
 
 ISA = _native.Isa(_native.instruction_sets()[0])
 RUNNER = _native.Runner(ISA, 1)
-LAYOUT = _native.Layout([(2, 4, 4, False), (1, 0, 4, False)])
+LAYOUT = _native.Layout([(2, 4, 4, False), (1, 0, 4, False)], [4])
 FLOATS = _native.Matrix(RUNNER, Format.float32, 10, 8)
 CODES = _native.Matrix(RUNNER, Format.int8, 10, 8)
 COPY = [(Function.copy, 0, 0)]
@@ -95,12 +95,12 @@ BAD_CALLS = {
     "few codes": lambda: ISA.round_weights(
         Format.float32, raw(2, 32), np.zeros((2, 8), "b"), np.ones(2, "f")
     ),
-    "empty channel": lambda: _native.Layout([(1, 4, 0, False)]),
-    "no pages": lambda: _native.Cache(LAYOUT, 0),
-    "copy outside": lambda: RUNNER.copy_page(_native.Cache(LAYOUT, 2), 0, 2),
+    "empty channel": lambda: _native.Layout([(1, 4, 0, False)], []),
+    "no pages": lambda: _native.Cache(LAYOUT, 0, 1),
+    "copy outside": lambda: RUNNER.copy_page(_native.Cache(LAYOUT, 2, 1), 0, 2),
     "no threads": lambda: _native.Runner(ISA, 0),
     "other layout": lambda: RUNNER.run(
-        _native.Program(ISA, LAYOUT), _native.Cache(_native.Layout([]), 1), []
+        _native.Program(ISA, LAYOUT), _native.Cache(_native.Layout([], []), 1, 1), []
     ),
     "unknown set": lambda: _native.Isa("sse"),
     "wide vocabulary": lambda: candidates(5),
@@ -146,6 +146,6 @@ def test_bad_spans_leave_the_runner_working(name):
     backend = NativeBackend(2)
     program, cache = backend.compile(whole), backend.new_cache(whole.layout, 2)
     with pytest.raises(ValueError, match=r"\w"):
-        backend.run(program, cache, [BAD_SPANS[name]])
-    outputs = backend.run(program, cache, [([2], 0, [1], 1, 0)])
+        backend.run(program, cache, [(*BAD_SPANS[name], 0)])
+    outputs = backend.run(program, cache, [([2], 0, [1], 1, 0, 0)])
     assert np.asarray(outputs["out"]).tolist() == [[8, 9, 10, 11]]

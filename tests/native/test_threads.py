@@ -63,7 +63,7 @@ def test_many_short_jobs_lose_no_task(threads):
     whole = plan.Plan({"out": product})
     program, cache = backend.compile(whole), backend.new_cache(whole.layout, 1)
     for step in range(1500):
-        outputs = backend.run(program, cache, [([step % 7], 0, [0], 1, 0)])
+        outputs = backend.run(program, cache, [([step % 7], 0, [0], 1, 0, 0)])
         assert np.array_equal(outputs["out"], expected[step % 7, None])
         if step % 300 == 0:
             time.sleep(0.01)  # the workers fall asleep

@@ -79,14 +79,14 @@ def test_an_exposed_plan_shares_weights_and_cache_with_the_original():
     table = plan.Floats((matrix(9, 4).parts[0].view(Counted),))
     x = plan.lookup(table, plan.token()).reshape(1, 4)
     whole = plan.Plan({"logits": plan.head(plan.attention(x, x, x, channel=0), table)})
-    exposed = passes.expose(whole, hidden=passes.head_input(whole), keys=x)
+    exposed = passes.expose(whole, hidden=whole.outputs["logits"].operands[0], keys=x)
     backend = NativeBackend(1)
     first, second = backend.compile(whole), backend.compile(exposed)
     assert len(reads) == 1
     cache = backend.new_cache(whole.layout, 1)
-    backend.run(first, cache, [([3, 4], 0, [0], 0, 0)])
-    outputs = backend.run(second, cache, [([5], 2, [0], 1, 0)])
-    logits = backend.run(first, cache, [([3, 4, 5], 0, [0], 1, 0)])["logits"]
+    backend.run(first, cache, [([3, 4], 0, [0], 0, 0, 0)])
+    outputs = backend.run(second, cache, [([5], 2, [0], 1, 0, 0)])
+    logits = backend.run(first, cache, [([3, 4, 5], 0, [0], 1, 0, 0)])["logits"]
     weights = np.asarray(table.parts[0])
     np.testing.assert_allclose(np.asarray(outputs["hidden"]) @ weights.T, logits, atol=1e-6)
     np.testing.assert_array_equal(outputs["keys"], weights[5:6])

@@ -19,8 +19,8 @@ def run(value, count, backend=None, *, two_way=0, half_cache=False):
     backend = backend or NativeBackend(2)
     whole = value if isinstance(value, plan.Plan) else plan.Plan({"out": value}, half_cache)
     pages = list(range(-(-count // plan.PAGE_POSITIONS)))[::-1]
-    cache = backend.new_cache(whole.layout, len(pages))
-    span = (list(range(count)), 0, pages, count, two_way)
+    cache = backend.new_cache(whole.layout, len(pages), 1)
+    span = (list(range(count)), 0, pages, count, two_way, 0)
     outputs = backend.run(backend.compile(whole), cache, [span])
     return np.asarray(outputs["out"]).reshape(count, *whole.outputs["out"].shape)
 

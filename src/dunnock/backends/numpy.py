@@ -2,7 +2,8 @@
 
 import weakref
 from collections import defaultdict
-from typing import Any, NamedTuple, assert_never
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +11,16 @@ from numpy.typing import NDArray
 from dunnock.backends.protocol import Outputs, Span
 from dunnock.dtypes import to_float32
 from dunnock.plan import PAGE_POSITIONS, Channel, Floats, Layout, Matrix, Plan, Ternary, Value, ops
+from dunnock.plan.evaluate import evaluate, softmax
 from dunnock.plan.weights import rotate, unrotate
 
 Array = NDArray[Any]
-# Page number to, for each channel, keys and values of [positions, heads, size].
-Cache = dict[int, list[tuple[Array, Array]]]
+
+
+class Cache(NamedTuple):
+    # For each channel, keys and values of [positions, heads, size].
+    pages: dict[int, list[tuple[Array, Array]]]
+    slots: dict[int, list[Array]]
 
 
 class _Rounded(NamedTuple):
@@ -39,13 +45,13 @@ class NumpyBackend:
         self._weights: weakref.WeakKeyDictionary[Matrix, Weights] = weakref.WeakKeyDictionary()
 
     def compile(self, plan: Plan) -> Plan:
-        for value in plan.values:
+        for value in plan.nested_values:
             for matrix in ops.matrices_of(value.op):
                 if matrix not in self._weights:
                     self._weights[matrix] = _read_whole(matrix)
         return plan
 
-    def new_cache(self, layout: Layout, pages: int) -> Cache:
+    def new_cache(self, layout: Layout, pages: int, slots: int = 0) -> Cache:
         def blocks(channel: Channel) -> tuple[Array, Array]:
             heads, key_size, value_size, halves = channel
             dtype = np.float16 if halves else np.float32
@@ -54,26 +60,41 @@ class NumpyBackend:
                 np.zeros((PAGE_POSITIONS, heads, value_size), dtype),
             )
 
-        return defaultdict(lambda: [blocks(channel) for channel in layout.channels])
+        return Cache(
+            defaultdict(lambda: [blocks(channel) for channel in layout.channels]),
+            defaultdict(lambda: [np.zeros(size, np.float32) for size in layout.states]),
+        )
 
     def copy_page(self, cache: Cache, source: int, target: int) -> None:
-        cache[target] = [(keys.copy(), values.copy()) for keys, values in cache[source]]
+        cache.pages[target] = [(keys.copy(), values.copy()) for keys, values in cache.pages[source]]
+
+    def copy_slot(self, cache: Cache, source: int, target: int) -> None:
+        cache.slots[target] = [state.copy() for state in cache.slots[source]]
 
     def run(self, program: Plan, cache: Cache, step: list[Span]) -> Outputs:
-        with np.errstate(all="ignore"):  # a NaN is reported where logits are read
-            results = [self._run_span(program, cache, span) for span in step]
-        return {name: np.concatenate([each[name] for each in results]) for name in program.outputs}
+        if program.causal_only and any(two_way > 1 for *_, two_way, _ in step):
+            raise ValueError("this plan cannot take a two-way prompt")
+        wanted_rows = defaultdict(list)
+        for span in step:
+            tokens, _, _, wanted, *_ = span
+            with np.errstate(all="ignore"):  # a NaN is reported where logits are read
+                outputs = self._outputs(program, cache, span, len(tokens))
+            for name, rows in outputs.items():
+                wanted_rows[name].append(rows.reshape(len(tokens), -1)[len(tokens) - wanted :])
+        return {name: np.concatenate(rows) for name, rows in wanted_rows.items()}
 
-    def _run_span(self, plan: Plan, cache: Cache, span: Span) -> dict[str, Array]:
-        tokens, _, _, wanted, _ = span
+    def _outputs(
+        self, plan: Plan, cache: Cache, span: Span, rows: int, ports: Sequence[Array] = ()
+    ) -> dict[str, Array]:
         arrays: dict[Value, Array] = {}  # [rows, *shape]
         for value in plan.values:
-            result = self._evaluate(value, [arrays[each] for each in value.operands], cache, span)
-            arrays[value] = np.broadcast_to(result, (len(tokens), *value.shape))
-        return {
-            name: arrays[value][len(tokens) - wanted :].reshape(wanted, value.size)
-            for name, value in plan.outputs.items()
-        }
+            if isinstance(value.op, ops.Port):
+                result = ports[value.op.number].reshape(rows, *value.shape)
+            else:
+                operands = [arrays[each] for each in value.operands]
+                result = self._evaluate(value, operands, cache, span)
+            arrays[value] = np.broadcast_to(result, (rows, *value.shape))
+        return {name: arrays[value] for name, value in plan.outputs.items()}
 
     def _evaluate(self, value: Value, operands: list[Array], cache: Cache, span: Span) -> Array:
         tokens, start, *_ = span
@@ -81,28 +102,14 @@ class NumpyBackend:
         match op := value.op:
             case ops.Input():
                 return np.array(tokens) if op.name == "token" else start + np.arange(rows)
-            case ops.Constant():
-                return op.array
             case ops.Lookup():
-                return _lookup(self._weights[op.matrix], value.size, operands[0])
+                indices = _checked(operands[0].ravel(), op.matrix.shape[0])
+                return _lookup(self._weights[op.matrix], value.size, indices)
             case ops.Linear():
                 product = _product(self._weights[op.matrix], operands[0])
                 return product if op.bias is None else product + op.bias
-            case ops.Map():
-                rank = 1 + len(value.shape)  # new axes go after the rows
-                return op.evaluate(
-                    [np.expand_dims(x, tuple(range(1, 1 + rank - x.ndim))) for x in operands]
-                )
-            case ops.Norm():
-                return _norm(op, operands[0])
             case ops.Experts():
-                return self._experts(op, *operands)
-            case ops.Softmax():
-                return _softmax(operands[0])
-            case ops.TopK():
-                ranks = np.where(np.isnan(operands[0]), -np.inf, -operands[0])
-                best = np.argsort(ranks, kind="stable")[:, : value.size]
-                return best if op.indices else np.take_along_axis(operands[0], best, axis=1)
+                return self._experts(op, operands[0], _checked(operands[1], len(op.matrices)))
             case ops.Hash():
                 mixed = np.bitwise_xor.reduce(np.stack(operands, axis=1) * op.multipliers, axis=1)
                 return np.where(np.min(operands, axis=0) < 0, op.modulus, mixed % op.modulus)
@@ -113,16 +120,27 @@ class NumpyBackend:
                 before = np.full((op.distance, 1, value.size), -value.is_integer)
                 shifted = np.concatenate([before, history])[start : start + rows]
                 return shifted.reshape(rows, *value.shape).astype(operands[0].dtype)
-            case ops.Rope():
-                return _rope(op, *operands)
             case ops.Attention():
                 return _attention(op, operands, cache, span)
-            case ops.Reshape():
-                return operands[0].reshape(rows, *value.shape)
-            case ops.Take():
-                return operands[0].reshape(rows, -1)[:, op.indices].reshape(rows, *value.shape)
+            case ops.Scan():
+                return self._scan(op, operands, cache, span).reshape(rows, *value.shape)
+            case ops.Pick():
+                return evaluate(value, [operands[0], _checked(operands[1], operands[0][0].size)])
             case _:
-                assert_never(op)
+                return evaluate(value, operands)
+
+    def _scan(self, op: ops.Scan, operands: list[Array], cache: Cache, span: Span) -> Array:
+        tokens, start, *_, slot = span
+        state = cache.slots[slot][op.state]
+        if start == 0:
+            state[:] = 0
+        results = []
+        for row in range(len(tokens)):
+            ports = [state.copy(), *(operand[row] for operand in operands)]
+            outputs = self._outputs(op.body, cache, span, 1, ports)
+            state[:] = outputs["state"].ravel()
+            results.append(outputs["result"])
+        return np.concatenate(results)
 
     def _experts(self, op: ops.Experts, x: Array, choices: Array) -> Array:
         inputs = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*choices.shape, x.shape[-1]))
@@ -133,6 +151,13 @@ class NumpyBackend:
                 product if op.biases is None else product + op.biases[expert]
             )
         return result
+
+
+def _checked(indices: Array, count: int) -> Array:
+    """NumPy would count a negative index from the end."""
+    if ((indices < 0) | (indices >= count)).any():
+        raise ValueError("an index lies outside its table")
+    return indices
 
 
 def _read_whole(matrix: Matrix) -> Weights:
@@ -170,33 +195,10 @@ def _product(weights: Weights, x: Array) -> Array:
     return np.asarray(product + x[:, weights.kept_columns] @ weights.kept.T)
 
 
-def _norm(op: ops.Norm, x: Array) -> Array:
-    if op.centred:
-        x = x - x.mean(axis=-1, keepdims=True)
-    x = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + op.epsilon)
-    gain, bias = 1 if op.gain is None else op.gain, 0 if op.bias is None else op.bias
-    return np.asarray(x * gain + bias)
-
-
-def _rope(op: ops.Rope, x: Array, cos: Array, sin: Array) -> Array:
-    pairs = np.arange(cos.shape[1])
-    first, second = (2 * pairs, 2 * pairs + 1) if op.adjacent else (pairs, pairs + len(pairs))
-    a, b, cos, sin = x[..., first], x[..., second], cos[:, None], sin[:, None]
-    turned = x.copy()
-    turned[..., first] = a * cos - b * sin
-    turned[..., second] = a * sin + b * cos
-    return turned
-
-
-def _softmax(x: Array) -> Array:
-    weights = np.exp(x - x.max(axis=-1, keepdims=True))
-    return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
-
-
 def _through_cache(rows: Array, cache: Cache, channel: int, port: int, span: Span) -> Array:
     """Stores a span's keys (port 0) or values, and gives all so far as [positions, heads, size]."""
-    _, start, pages, _, _ = span
-    blocks = [cache[page][channel][port] for page in pages]
+    _, start, pages, *_ = span
+    blocks = [cache.pages[page][channel][port] for page in pages]
     limit = 65504 if blocks[0].dtype == np.float16 else np.inf
     for position, row in enumerate(np.clip(rows, -limit, limit), start):
         blocks[position // PAGE_POSITIONS][position % PAGE_POSITIONS] = row
@@ -205,7 +207,7 @@ def _through_cache(rows: Array, cache: Cache, channel: int, port: int, span: Spa
 
 def _attention(op: ops.Attention, operands: list[Array], cache: Cache, span: Span) -> Array:
     queries, *new = operands
-    tokens, start, _, _, two_way = span
+    tokens, start, _, _, two_way, _ = span
     positions = start + np.arange(len(tokens))
     group = queries.shape[1] // new[0].shape[1]
     keys, values = (  # [heads, positions, size]
@@ -216,8 +218,28 @@ def _attention(op: ops.Attention, operands: list[Array], cache: Cache, span: Spa
     seen = key_positions < np.maximum(positions + 1, two_way)[:, None]
     if op.window is not None:
         seen &= key_positions > positions[:, None] - op.window
-    scores = np.where(seen, queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * op.scale, -np.inf)
-    weights = _softmax(scores)
+    weights = _scores(op, queries.swapaxes(0, 1), keys, positions)
+    if op.scoring is None or op.scoring.softmax:
+        weights = softmax(np.where(seen, weights, -np.inf))
     # Row by row, because a weight of zero would not hide an unseen NaN.
     mixed = [weights[:, row : row + 1, own] @ values[:, own] for row, own in enumerate(seen)]
     return np.stack(mixed)[:, :, 0]
+
+
+def _scores(op: ops.Attention, queries: Array, keys: Array, positions: Array) -> Array:
+    """`[heads, rows, keys]`, of `[heads, rows, size]` and `[heads, keys, size]`."""
+    size = queries.shape[2] - (op.scoring.terms if op.scoring else 0)
+    product: Array = queries[..., :size] @ keys[..., :size].swapaxes(1, 2) * op.scale
+    if op.scoring is None:
+        return product
+    terms = range(size, queries.shape[2])
+    operands = [product]
+    operands += [queries[:, :, None, term] for term in terms]
+    operands += [keys[:, None, :, term] for term in terms]
+    for table in op.scoring.tables:
+        if table.ndim == 2:
+            distances = positions[:, None] - np.arange(keys.shape[1])
+            operands.append(table[:, distances.clip(0, table.shape[1] - 1)])
+        else:
+            operands.append(table[:, _checked(positions, min(table.shape[1:])), : keys.shape[1]])
+    return np.broadcast_to(op.scoring.map.evaluate(operands), product.shape)

@@ -11,12 +11,13 @@ from dunnock.plan import PAGE_POSITIONS, Layout, Plan
 
 __all__ = ["PAGE_POSITIONS", "Backend", "Outputs", "Span"]
 
-Span = tuple[list[int], int, list[int], int, int]
-"""Consecutive tokens of one sequence: `(tokens, start, pages, wanted, two_way)`.
+Span = tuple[list[int], int, list[int], int, int, int]
+"""Consecutive tokens of one sequence: `(tokens, start, pages, wanted, two_way, slot)`.
 
-`start` is the first token's position, and `pages` are those of the whole sequence. The last
-`wanted` tokens give outputs. Positions below `two_way` all see each other. It is a bare tuple
-because one is made for every token that is generated.
+`start` is the first token's position, and `pages` are those of the whole sequence, or none if the
+layout has no channels. The last `wanted` tokens give outputs. Positions below `two_way` all see
+each other. `slot` holds the sequence's state after `start` positions, and means nothing if the
+layout has no states. It is a bare tuple because one is made for every token that is generated.
 """
 
 Outputs = Mapping[str, _native.Output | NDArray[np.float32]]
@@ -32,10 +33,16 @@ class Backend(Protocol):
     def compile(self, plan: Plan) -> Any:
         """A program. Programs share the matrices that their plans share."""
 
-    def new_cache(self, layout: Layout, pages: int) -> Any:
-        """A cache that takes memory only for the pages that get used."""
+    def new_cache(self, layout: Layout, pages: int, slots: int = 0) -> Any:
+        """A cache that takes memory only for the pages and slots that get used."""
 
     def run(self, program: Any, cache: Any, step: list[Span], /) -> Outputs:
-        """Prefill, decode and any mix of them. Running a step twice does no harm."""
+        """Prefill, decode and any mix of them. A sequence has at most one span in a step.
+
+        State is updated in place, and starts afresh at position 0 whatever its slot held. So a
+        step may be run again, even after it was cut short, only if the layout has no states.
+        """
 
     def copy_page(self, cache: Any, source: int, target: int, /) -> None: ...
+
+    def copy_slot(self, cache: Any, source: int, target: int, /) -> None: ...

@@ -37,12 +37,17 @@ class Sampling:
         self._completions: dict[int, Completion] = {}
 
         shared, each = self._worst_case_pages()
-        speaker.scheduler.check_room(shared + each)
-        room = (speaker.scheduler.pool.limit - shared) // each if each else MOST_SEQUENCES
+        scheduler, samples = speaker.scheduler, task.options.samples
+        scheduler.check_room(shared + each, min(samples, 2))
         # Samples that do not fit in the cache, or in a step, wait for earlier ones to end.
-        self._most_lanes = min(task.options.samples, MOST_SEQUENCES, room)
+        lanes = min(samples, MOST_SEQUENCES)
+        if each:
+            lanes = min(lanes, (scheduler.pool.limit - shared) // each)
+        if scheduler.slots.needed_for(samples) > scheduler.slots.limit:
+            lanes = min(lanes, scheduler.slots.limit - 1)  # the prompt keeps one meanwhile
+        self._most_lanes = lanes
         self.job = Job(
-            self._run, shared + self._most_lanes * each, self._most_lanes, self._complete_all
+            self._run, shared + lanes * each, lanes, self._complete_all, parked=int(lanes < samples)
         )
 
     @property
@@ -55,6 +60,8 @@ class Sampling:
 
     def _worst_case_pages(self) -> tuple[int, int]:
         """Pages that the prompt holds while samples remain to be forked, and pages per sample."""
+        if not self._speaker.scheduler.pool.page_bytes:
+            return 0, 0
         limit, _ = token_limit(self._speaker, self._task)
         length = len(self.prompt) + max(limit - 1, 0)  # the last token is never fed
         each = pages_for(min(length, self._window.context))

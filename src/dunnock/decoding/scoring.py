@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from dunnock.decoding.results import Score
 from dunnock.decoding.sampler import unsound_logits
 from dunnock.decoding.speaker import Speaker
-from dunnock.engine import Feed, Job, Lease, Method, pages_for
+from dunnock.engine import Feed, Job, Lease, Method
 from dunnock.errors import DunnockError
 from dunnock.notices import Progress
 
@@ -20,6 +20,11 @@ _Reader = Callable[[int, NDArray[np.float32], list[float]], None]
 
 def logits_of(speaker: Speaker, ids: list[int], two_way: int) -> NDArray[np.float32]:
     """`[len(ids), tokenizer's size]`. Tokens that the model lacks get -inf."""
+    if two_way > 1 and speaker.causal_only:
+        raise DunnockError(
+            "This model reads strictly from left to right, so the tokens of a prefix cannot see "
+            "each other. Leave prefix at 0."
+        )
     result = np.empty((len(ids), speaker.tokenizer.size), np.float32)
     result[:, speaker.vocabulary :] = -np.inf
 
@@ -65,7 +70,7 @@ def _read_logits(speaker: Speaker, ids: list[int], first: int, two_way: int, rea
             read(start, logits, totals)
             progress.reach(start := stop)
 
-    job = Job(method, pages_for(len(ids)))
+    job = Job(method, speaker.scheduler.pool.needed_for(len(ids)))
     with Progress("Scoring", len(ids)) as progress:
         try:
             speaker.scheduler.submit(job)

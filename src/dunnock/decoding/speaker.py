@@ -41,6 +41,7 @@ class Speaker:
     defaults: Mapping[str, Any]
     start_token: int | None
     two_way: bool  # whether the tokens of a prompt all see each other
+    causal_only: bool = False  # whether they never can, as in a recurrent model
 
     @property
     def vocabulary(self) -> int:

@@ -1,7 +1,7 @@
 """Sequences, their cache pages, and the loop that runs them."""
 
 from dunnock.backends.protocol import PAGE_POSITIONS
-from dunnock.engine.pages import PagePool, pages_for
+from dunnock.engine.pages import PagePool, SlotPool, pages_for
 from dunnock.engine.scheduler import MOST_SEQUENCES, Feed, Job, Method, Scheduler
 from dunnock.engine.sequences import Lease, Sequence
 
@@ -15,5 +15,6 @@ __all__ = [
     "PagePool",
     "Scheduler",
     "Sequence",
+    "SlotPool",
     "pages_for",
 ]

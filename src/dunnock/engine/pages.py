@@ -1,4 +1,4 @@
-"""Page numbers: who shares them, and which hold a prefix worth keeping."""
+"""Page numbers: who shares them, and which hold a prefix worth keeping. Slot numbers too."""
 
 from collections import OrderedDict
 
@@ -14,6 +14,7 @@ class PagePool:
 
     A full page that was published stays findable after its last user has gone. Once there are
     more than `idle_limit` of those, the oldest is recycled before the pool grows.
+    If `page_bytes` is 0, the model needs no pages.
     """
 
     def __init__(self, limit: int, page_bytes: int, idle_limit: int) -> None:
@@ -29,6 +30,9 @@ class PagePool:
     @property
     def in_use(self) -> int:
         return len(self._users) - len(self._free) - len(self._idle)
+
+    def needed_for(self, positions: int) -> int:
+        return pages_for(positions) if self.page_bytes else 0
 
     def allocate(self) -> int:
         if self._free:
@@ -64,3 +68,32 @@ class PagePool:
 
     def find(self, digest: bytes) -> int | None:
         return self._page_of.get(digest)
+
+
+class SlotPool:
+    """Hands out at most `limit` slots, each the recurrent state of one sequence.
+
+    If `slot_bytes` is 0, the model has no state, and the numbers mean nothing.
+    """
+
+    def __init__(self, limit: int, slot_bytes: int) -> None:
+        self.limit = limit
+        self.slot_bytes = slot_bytes
+        self._made = 0
+        self._free: list[int] = []
+
+    @property
+    def in_use(self) -> int:
+        return self._made - len(self._free)
+
+    def needed_for(self, sequences: int) -> int:
+        return sequences if self.slot_bytes else 0
+
+    def allocate(self) -> int:
+        if self._free:
+            return self._free.pop()
+        self._made += 1
+        return self._made - 1
+
+    def release(self, slot: int) -> None:
+        self._free.append(slot)

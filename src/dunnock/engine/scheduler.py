@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from dunnock.backends.protocol import PAGE_POSITIONS, Backend, Outputs, Span
 from dunnock.engine.interrupts import DeferredInterrupt
-from dunnock.engine.pages import PagePool
+from dunnock.engine.pages import PagePool, SlotPool
 from dunnock.engine.sequences import Lease, Sequence
 from dunnock.errors import DunnockError
 
@@ -55,6 +55,7 @@ Method = Generator[list[Feed], None, None]
 class Job:
     """A method, with the most pages and sequences that it can ever hold at once.
 
+    `parked` counts further sequences that only wait to be forked: they hold a slot, but no row.
     `on_finish` is called when the job ends without an error, even if it is cancelled unstarted.
     """
 
@@ -64,10 +65,12 @@ class Job:
         pages: int,
         sequences: int = 1,
         on_finish: Callable[[], None] | None = None,
+        parked: int = 0,
     ) -> None:
         self.method = method
         self.pages = pages
         self.sequences = sequences
+        self.slots = sequences + parked
         self.on_finish = on_finish
         self.cancelled = False
         self.done = False
@@ -90,11 +93,15 @@ _NO_TOKENS: list[int] = []
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, program: Any, cache: Any, pool: PagePool) -> None:
+    def __init__(
+        self, backend: Backend, program: Any, cache: Any, pool: PagePool, slots: SlotPool
+    ) -> None:
         self.pool = pool
+        self.slots = slots
         self.chunk_tokens = CHUNK_TOKENS
         self._run, self._program, self._cache = backend.run, program, cache
         self._copy_page = functools.partial(backend.copy_page, cache)
+        self._copy_slot = functools.partial(backend.copy_slot, cache)
         # Any thread appends to these two. All else belongs to the holder of `_driving`.
         self._waiting: deque[Job] = deque()
         self._cancelled: deque[Job] = deque()
@@ -103,7 +110,13 @@ class Scheduler:
         self._stepped = threading.Condition()
         self._watchers = 0
 
-    def check_room(self, pages: int) -> None:
+    def check_room(self, pages: int, slots: int) -> None:
+        if self.slots.needed_for(slots) > self.slots.limit:
+            raise DunnockError(
+                f"This request needs {slots} copies of the model's state, of "
+                f"{self.slots.slot_bytes / 2**20:.3g} MB each, and the cache has room for "
+                f"{self.slots.limit}. Raise cache_mb, or ask for one sample."
+            )
         if pages > self.pool.limit:
             needed, limit = (
                 count * self.pool.page_bytes / 2**20 for count in (pages, self.pool.limit)
@@ -115,7 +128,7 @@ class Scheduler:
             )
 
     def submit(self, job: Job) -> None:
-        self.check_room(job.pages)
+        self.check_room(job.pages, job.slots)
         self._waiting.append(job)
 
     def cancel(self, job: Job) -> None:
@@ -174,11 +187,15 @@ class Scheduler:
         if not spans:
             return
         try:
-            # Nothing is recorded until this returns, so an exit here leaves every job sound.
             outputs = self._run(self._program, self._cache, spans)
         except Exception as error:
             self._fail(parts, error)
             return
+        except BaseException:
+            # Nothing is recorded yet, so the step can be run again, unless state has moved on.
+            if self.slots.slot_bytes:
+                self._fail(parts, DunnockError(_INTERRUPTED))
+            raise
         try:
             row = 0
             for running, feed, tokens in parts:
@@ -208,9 +225,11 @@ class Scheduler:
                 continue
             pages = sum(each.pages for each in (job, *self._running))
             sequences = sum(each.sequences for each in (job, *self._running))
-            if pages > self.pool.limit or sequences > MOST_SEQUENCES:
+            slots = self.slots.needed_for(sum(each.slots for each in (job, *self._running)))
+            if pages > self.pool.limit or sequences > MOST_SEQUENCES or slots > self.slots.limit:
                 return
-            running = self._running[job] = _Running(job, Lease(self.pool, self._copy_page))
+            lease = Lease(self.pool, self.slots, self._copy_page, self._copy_slot)
+            running = self._running[job] = _Running(job, lease)
             self._waiting.popleft()
             self._resume(running)
 
@@ -229,7 +248,9 @@ class Scheduler:
                 start = len(sequence.tokens)
                 if start + len(tokens) > len(sequence.pages) * PAGE_POSITIONS:
                     sequence.make_room(start + len(tokens))
-                spans.append((tokens, start, sequence.pages, wanted, sequence.two_way))
+                spans.append(
+                    (tokens, start, sequence.pages, wanted, sequence.two_way, sequence.slot)
+                )
                 parts.append((running, feed, tokens))
         return spans, parts
 

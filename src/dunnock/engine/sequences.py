@@ -1,11 +1,13 @@
-"""Sequences: tokens in the cache, and the pages that hold them."""
+"""Sequences: tokens in the cache, and the pages and slots that hold them."""
 
 import hashlib
 from array import array
 from collections.abc import Callable
 
 from dunnock.backends.protocol import PAGE_POSITIONS
-from dunnock.engine.pages import PagePool
+from dunnock.engine.pages import PagePool, SlotPool
+
+_Copy = Callable[[int, int], None]
 
 
 def _chained(previous: bytes, tokens: list[int]) -> bytes:
@@ -14,13 +16,26 @@ def _chained(previous: bytes, tokens: list[int]) -> bytes:
 
 
 class Sequence:
-    """Full pages are immutable and may be shared. Only the last page is ever written."""
+    """Full pages are immutable and may be shared. Only the last page is ever written.
 
-    __slots__ = ("_digest", "_pool", "_published", "_reusable", "pages", "tokens", "two_way")
+    The slot is its own, and holds the state after all its tokens, so it can only grow.
+    """
 
-    def __init__(self, pool: PagePool, two_way: int, reusable: bool) -> None:
+    __slots__ = (
+        "_digest",
+        "_pool",
+        "_published",
+        "_reusable",
+        "pages",
+        "slot",
+        "tokens",
+        "two_way",
+    )
+
+    def __init__(self, pool: PagePool, slot: int, two_way: int, reusable: bool) -> None:
         self.tokens: list[int] = []
         self.pages: list[int] = []
+        self.slot = slot
         self.two_way = two_way
         self._pool = pool
         # The keys of a two-way prompt depend on tokens that come after them.
@@ -45,7 +60,7 @@ class Sequence:
         return taken
 
     def make_room(self, length: int) -> None:
-        while len(self.pages) * PAGE_POSITIONS < length:
+        while len(self.pages) < self._pool.needed_for(length):
             self.pages.append(self._pool.allocate())
 
     def extend(self, tokens: list[int]) -> None:
@@ -57,7 +72,7 @@ class Sequence:
             self._pool.publish(self.pages[start // PAGE_POSITIONS], self._digest)
             self._published += PAGE_POSITIONS
 
-    def become(self, parent: "Sequence", copy_page: Callable[[int, int], None]) -> None:
+    def become(self, parent: "Sequence", copy_page: _Copy) -> None:
         """Makes this empty sequence a fork of `parent`."""
         full = len(parent.tokens) // PAGE_POSITIONS
         for page in parent.pages[:full]:
@@ -79,24 +94,29 @@ class Sequence:
 class Lease:
     """The sequences of one job. Whatever it still holds when the job ends is released."""
 
-    def __init__(self, pool: PagePool, copy_page: Callable[[int, int], None]) -> None:
-        self._pool = pool
-        self._copy_page = copy_page
+    def __init__(self, pool: PagePool, slots: SlotPool, copy_page: _Copy, copy_slot: _Copy) -> None:
+        self._pool, self._slots = pool, slots
+        self._copy_page, self._copy_slot = copy_page, copy_slot
         self._sequences: set[Sequence] = set()
 
     def start(self, *, two_way: int = 0, reusable: bool = True) -> Sequence:
         """An empty sequence, whose first `two_way` positions will all see each other."""
-        sequence = Sequence(self._pool, two_way, reusable)
+        # Pages stand for a prefix only if they are all that the model remembers of it.
+        only_pages = self._pool.page_bytes > 0 and not self._slots.slot_bytes
+        sequence = Sequence(self._pool, self._slots.allocate(), two_way, reusable and only_pages)
         self._sequences.add(sequence)
         return sequence
 
     def fork(self, parent: Sequence) -> Sequence:
         child = self.start()
         child.become(parent, self._copy_page)
+        if self._slots.slot_bytes:
+            self._copy_slot(parent.slot, child.slot)
         return child
 
     def release(self, sequence: Sequence) -> None:
         sequence.clear()
+        self._slots.release(sequence.slot)
         self._sequences.remove(sequence)
 
     def close(self) -> None:

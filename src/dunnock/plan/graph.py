@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -109,7 +109,10 @@ class Channel(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """What a sequence keeps: channels in pages, which grow with it, and states in one slot."""
+
     channels: tuple[Channel, ...]
+    states: tuple[int, ...] = ()  # floats in each
 
     @property
     def page_bytes(self) -> int:
@@ -117,6 +120,20 @@ class Layout(NamedTuple):
             heads * (keys + values) * (2 if halves else 4)
             for heads, keys, values, halves in self.channels
         )
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * sum(self.states)
+
+
+_Kept = TypeVar("_Kept")
+
+
+def _in_order(numbered: list[tuple[int, _Kept]], kind: str) -> tuple[_Kept, ...]:
+    if sorted(number for number, _ in numbered) != list(range(len(numbered))):
+        raise ValueError(f"{kind} must be numbered from 0, each used once")
+    by_number = dict(numbered)
+    return tuple(by_number[number] for number in range(len(numbered)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,25 +149,47 @@ class Plan:
         return ancestry(self.outputs.values())
 
     @functools.cached_property
+    def nested_values(self) -> list[Value]:
+        """Likewise, with the values of each scan's body before that scan."""
+        nested = []
+        for value in self.values:
+            if isinstance(value.op, ops.Scan):
+                nested += value.op.body.nested_values
+            nested.append(value)
+        return nested
+
+    @property
+    def causal_only(self) -> bool:
+        """Whether a two-way prompt, in which positions see later ones, has no meaning here."""
+        return any(
+            isinstance(op := value.op, ops.Scan) or (isinstance(op, ops.Attention) and op.scoring)
+            for value in self.values
+        )
+
+    @functools.cached_property
     def layout(self) -> Layout:
-        numbered = []
+        channels, states = [], []
+        shifted = set()
         for value in self.values:
             if isinstance(op := value.op, ops.Attention):
                 heads, key_size = value.operands[1].shape
-                numbered.append(
-                    (op.channel, Channel(heads, key_size, value.shape[1], self.half_cache))
-                )
-            elif isinstance(op, ops.Shift):
-                numbered.append((op.channel, Channel(1, 0, value.size, False)))
-        if sorted(number for number, _ in numbered) != list(range(len(numbered))):
-            raise ValueError("cache channels must be numbered from 0, each used once")
-        return Layout(tuple(channel for _, channel in sorted(numbered)))
+                # Terms such as positions and running sums need every bit that they have.
+                halves = self.half_cache and not (op.scoring and op.scoring.terms)
+                channels.append((op.channel, Channel(heads, key_size, value.shape[1], halves)))
+            elif isinstance(op, ops.Shift) and (op.channel, value.operands[0]) not in shifted:
+                shifted.add((op.channel, value.operands[0]))
+                channels.append((op.channel, Channel(1, 0, value.size, False)))
+            elif isinstance(op, ops.Scan):
+                states.append((op.state, op.body.outputs["state"].size))
+        return Layout(_in_order(channels, "cache channels"), _in_order(states, "states"))
 
     def rewritten(self, rule: Callable[[Value, Value], Value]) -> "Plan":
-        """Replaces each value by `rule(original, the same over the new operands)`."""
+        """Replaces each value, in bodies too, by `rule(original, the same over new operands)`."""
         replacements: dict[Value, Value] = {}
         for value in self.values:
+            if isinstance(op := value.op, ops.Scan):
+                op = ops.Scan(op.body.rewritten(rule), op.state)
             operands = tuple(replacements[operand] for operand in value.operands)
-            replacements[value] = rule(value, Value(value.op, operands, value.shape))
+            replacements[value] = rule(value, Value(op, operands, value.shape))
         outputs = {name: replacements[value] for name, value in self.outputs.items()}
         return dataclasses.replace(self, outputs=outputs)

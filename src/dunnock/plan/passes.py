@@ -6,9 +6,22 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from dunnock.plan.evaluate import WithinRow, evaluate
 from dunnock.plan.graph import Plan, Value, constant
-from dunnock.plan.ops import Constant, Head, Instruction, Linear, Map, Reshape, Take
-from dunnock.plan.weights import Floats
+from dunnock.plan.ops import (
+    Constant,
+    Instruction,
+    Linear,
+    Map,
+    Op,
+    Reshape,
+    Scan,
+    Take,
+    TopK,
+    Vector,
+    matrices_of,
+)
+from dunnock.plan.weights import Floats, Matrix
 
 _LONGEST_MAP = 32
 
@@ -22,48 +35,65 @@ def fold(plan: Plan) -> Plan:
 
     def rule(_: Value, value: Value) -> Value:
         op, operands = value.op, value.operands
-        arrays = [each.op.array for each in operands if isinstance(each.op, Constant)]
-        if isinstance(op, Map):
-            if len(arrays) == len(operands):
-                return constant(op.evaluate(arrays))
+        arrays = [each.op.array[None] for each in operands if isinstance(each.op, Constant)]
+        if arrays and len(arrays) == len(operands):
+            if isinstance(op, WithinRow) and not value.is_integer:  # a constant holds floats
+                with np.errstate(all="ignore"):
+                    return constant(np.broadcast_to(evaluate(value, arrays)[0], value.shape))
+        elif isinstance(op, Map):
             scaled = op.program == (Instruction("multiply", (0, 1)),) and arrays
             if scaled and (arrays[0] == 1).all():
                 other = next(each for each in operands if not isinstance(each.op, Constant))
                 return other if other.shape == value.shape else value
-        if isinstance(op, Reshape):
-            if arrays:
-                return constant(arrays[0].reshape(value.shape))
-            if operands[0].shape == value.shape:
-                return operands[0]
+        elif isinstance(op, Reshape) and operands[0].shape == value.shape:
+            return operands[0]
         return value
 
     return plan.rewritten(rule)
 
 
+def routers(plan: Plan) -> set[Op]:
+    """The linears whose results a top-k chooses among, perhaps after a softmax or the like."""
+    pending = [value for value in plan.nested_values if isinstance(value.op, TopK)]
+    seen = set(pending)
+    while pending:
+        if isinstance((value := pending.pop()).op, WithinRow):
+            pending += set(value.operands) - seen
+            seen.update(value.operands)
+    return {value.op for value in seen if isinstance(value.op, Linear)}
+
+
 def fuse_linears(plan: Plan) -> Plan:
-    """Linears of one input become slices of one linear: one rounding and one wait, not three."""
-    groups: dict[Hashable, list[tuple[Value, Linear, Floats]]] = defaultdict(list)
-    for value in plan.values:
-        if type(op := value.op) is Linear and isinstance(op.matrix, Floats):
-            groups[value.operands[0], op.matrix.dtype].append((value, op, op.matrix))
+    """Linears of one input become slices of one linear: one rounding and one wait, not three.
+
+    No weight is ever stored twice, so matrices join only if they are used on just the same inputs.
+    """
+    uses: dict[Matrix, list[Value]] = defaultdict(list)
+    for value in plan.nested_values:
+        for matrix in matrices_of(value.op):
+            uses[matrix].append(value)
+
+    apart = routers(plan)  # they keep their precision when others are rounded
+    groups: dict[Hashable, list[Floats]] = defaultdict(list)
+    for matrix, values in uses.items():
+        inputs = frozenset(value.operands[0] for value in values)
+        plain = all(type(value.op) is Linear and value.op not in apart for value in values)
+        if isinstance(matrix, Floats) and plain and len(inputs) == len(values):
+            groups[inputs, matrix.dtype].append(matrix)
 
     places: dict[Value, tuple[Linear, int]] = {}
-    for siblings in groups.values():
-        if len(siblings) == 1:
+    for matrices in groups.values():
+        if len(matrices) == 1:
             continue
-        matrix = Floats(tuple(part for _, _, floats in siblings for part in floats.parts))
-        bias = None
-        if any(op.bias is not None for _, op, _ in siblings):
-            bias = np.concatenate(
-                [
-                    np.zeros(value.shape, np.float32) if op.bias is None else op.bias
-                    for value, op, _ in siblings
-                ]
-            )
-        whole, start = Linear(matrix, bias), 0
-        for value, _, _ in siblings:
-            places[value] = whole, start
-            start += value.size
+        joined = Floats(tuple(part for matrix in matrices for part in matrix.parts))
+        siblings = defaultdict(list)
+        for value in (value for matrix in matrices for value in uses[matrix]):
+            siblings[value.operands[0]].append(value)
+        for values in siblings.values():
+            whole, start = Linear(joined, _joined_bias(values)), 0
+            for value in values:
+                places[value] = whole, start
+                start += value.size
 
     fused: dict[Linear, Value] = {}
 
@@ -77,10 +107,20 @@ def fuse_linears(plan: Plan) -> Plan:
     return plan.rewritten(rule)
 
 
+def _joined_bias(linears: list[Value]) -> Vector | None:
+    biases = [(each.op.bias, each.size) for each in linears if isinstance(each.op, Linear)]
+    if all(bias is None for bias, _ in biases):
+        return None
+    return np.concatenate(
+        [np.zeros(size, np.float32) if bias is None else bias for bias, size in biases]
+    )
+
+
 def fuse_maps(plan: Plan) -> Plan:
     """A map that feeds only one other map moves into it, so its result never leaves the cache."""
-    readers = Counter(operand for value in plan.values for operand in set(value.operands))
-    readers.update(plan.outputs.values())
+    readers = Counter(operand for value in plan.nested_values for operand in set(value.operands))
+    bodies = [value.op.body for value in plan.nested_values if isinstance(value.op, Scan)]
+    readers.update(output for each in (plan, *bodies) for output in each.outputs.values())
 
     def rule(original: Value, value: Value) -> Value:
         if not isinstance(value.op, Map):
@@ -89,7 +129,7 @@ def fuse_maps(plan: Plan) -> Plan:
         absorbed = set()
         for before, operand in zip(original.operands, value.operands, strict=True):
             alone = readers[before] == 1 and operand.shape == value.shape
-            if alone and isinstance(operand.op, Map):
+            if alone and isinstance(operand.op, Map) and not operand.is_integer:
                 length += len(operand.op.program)
                 if length <= _LONGEST_MAP:
                     absorbed.add(operand)
@@ -117,8 +157,3 @@ def _inlined(outer: Value, absorbed: set[Value]) -> Value:
 def expose(plan: Plan, **values: Value) -> Plan:
     """The plan with these of its values as its outputs. It shares weights and cache layout."""
     return dataclasses.replace(plan, outputs=values)
-
-
-def head_input(plan: Plan) -> Value:
-    (value,) = (value for value in plan.values if isinstance(value.op, Head))
-    return value.operands[0]

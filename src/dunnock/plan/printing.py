@@ -1,24 +1,27 @@
 """A plan as text, one value to a line."""
 
 import dataclasses
+import textwrap
 
 import numpy as np
 
 from dunnock.dtypes import name_of
 from dunnock.plan.graph import Plan
-from dunnock.plan.ops import Map
+from dunnock.plan.ops import Map, Scan, Scoring
 from dunnock.plan.weights import Floats, Matrix
 
 
 def describe(plan: Plan) -> str:
+    """A scan's body follows it, indented, and numbers its values afresh."""
     names = {value: f"v{number}" for number, value in enumerate(plan.values)}
     lines = []
     for value, name in names.items():
         operands = [names[operand] for operand in value.operands]
         if isinstance(value.op, Map):
-            for function, arguments in value.op.program:
-                operands.append(f"{function}({', '.join(operands[each] for each in arguments)})")
-            text = operands[-1]
+            text = _formula(value.op, operands)
+        elif isinstance(value.op, Scan):
+            body = textwrap.indent(describe(value.op.body), "    ")
+            text = f"scan({', '.join([*operands, f'state={value.op.state}'])})\n{body}"
         else:
             settings = [
                 f"{field.name}={_setting(setting)}"
@@ -31,11 +34,22 @@ def describe(plan: Plan) -> str:
     return "\n".join(lines)
 
 
+def _formula(op: Map, operands: list[str]) -> str:
+    texts = list(operands)
+    for function, arguments in op.program:
+        texts.append(f"{function}({', '.join(texts[each] for each in arguments)})")
+    return texts[-1]
+
+
 def _setting(setting: object) -> str:
     if isinstance(setting, Floats | np.ndarray):
         return f"{name_of(setting.dtype)}{list(setting.shape)}"
     if isinstance(setting, Matrix):
         return f"{type(setting).__name__.lower()}{list(setting.shape)}"
+    if isinstance(setting, Scoring):
+        terms = [f"{side}{n}" for side in ("query", "key") for n in range(setting.terms)]
+        formula = _formula(setting.map, ["product", *terms, *map(_setting, setting.tables)])
+        return f"softmax({formula})" if setting.softmax else formula
     if isinstance(setting, tuple):
         return f"{len(setting)} entries"
     return f"{setting:g}" if isinstance(setting, float) else str(setting)

@@ -5,17 +5,29 @@ huge: a few nearly constant columns, which would cost GPT-2 more than everything
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from dunnock import _native
 from dunnock.dtypes import name_of
 from dunnock.isa import chosen_isa
-from dunnock.plan import Floats, Int8, Matrix, Plan, Value
-from dunnock.plan.ops import Experts, Head, Input, Linear, Lookup, TopK
-from dunnock.plan.passes import expose, head_input
+from dunnock.plan import Floats, Int8, Matrix, Plan, Value, apply, constant, token
+from dunnock.plan.graph import ancestry
+from dunnock.plan.ops import (
+    Attention,
+    Experts,
+    Head,
+    Input,
+    Linear,
+    Lookup,
+    Pick,
+    Scan,
+    Shift,
+    matrices_of,
+)
+from dunnock.plan.passes import expose, routers
 from dunnock.plan.weights import Int8Rows, in_whole_blocks
 
 KEPT_COLUMNS = 16
@@ -45,41 +57,62 @@ def round_body(plan: Plan) -> Plan:
     """Every product but the head at 8 bits, and the cache in float16.
 
     Routers and gates stay as stored: they are tiny, and one flipped choice changes a whole token.
+    A head within a scan cannot be probed, and is rounded as any other linear.
     """
-    routers = {value.operands[0].op for value in plan.values if isinstance(value.op, TopK)}
+    spared = routers(plan) | {head.op for head in _heads(plan)}
 
     def is_chosen(value: Value) -> bool:
-        linear = type(value.op) is Linear and value.op not in routers and value.size >= _FEWEST_ROWS
-        return linear or isinstance(value.op, Experts)
+        if isinstance(value.op, Linear):
+            return value.op not in spared and value.size >= _FEWEST_ROWS
+        return isinstance(value.op, Experts)
 
     plan = _with_rounded(plan, is_chosen, {})
     return dataclasses.replace(plan, half_cache=True)
 
 
 def head_probe(plan: Plan, ids: Sequence[int]) -> Plan:
-    """A plan that gives `head_input` for `ids` when it is fed 0, 1, 2 and so on.
+    """A plan that gives each head's input for `ids` when it is fed 0, 1, 2 and so on.
 
-    Its tables hold just those rows, as the whole ones may be tied to the head, which has to wait.
+    Its embeddings hold just those rows, as the whole ones may be tied to the head, which has to
+    wait. It has the plan's own layout.
     """
+    index = token()
+    chosen = apply("to_int", Value(Pick(), (constant(ids), index), ()))
 
-    def rule(_: Value, value: Value) -> Value:
-        if _is_embedding(value) and isinstance(op := value.op, Lookup):
-            assert isinstance(op.matrix, Floats)
-            rows = np.concatenate([op.matrix.read(token, token + 1) for token in ids])
-            return dataclasses.replace(value, op=Lookup(Floats((rows,))))
+    def rule(original: Value, value: Value) -> Value:
+        op = value.op
+        if isinstance(op, Input) and op.name == "token":
+            return chosen
+        if _is_embedding(original) and isinstance(op, Lookup) and isinstance(op.matrix, Floats):
+            rows = np.concatenate([op.matrix.read(each, each + 1) for each in ids])
+            return Value(Lookup(Floats((rows,))), (index,), value.shape)
         return value
 
-    return expose(plan, head_input=head_input(plan)).rewritten(rule)
+    outputs = {f"head {number}": head.operands[0] for number, head in enumerate(_heads(plan))}
+    reached = set(ancestry(outputs.values()))
+    for number, value in enumerate(plan.values):
+        if isinstance(value.op, Attention | Shift | Scan) and value not in reached:
+            outputs[f"cached {number}"] = value
+    return expose(plan, **outputs).rewritten(rule)
 
 
-def round_head(plan: Plan, head_inputs: NDArray[np.float32]) -> Plan:
-    """The head and the embeddings at 8 bits, given some inputs `[tokens, width]` of the head."""
-    largest = np.argsort(-np.abs(head_inputs).mean(axis=0), kind="stable")[:KEPT_COLUMNS]
-    heads = [value.op for value in plan.values if isinstance(value.op, Head)]
-    kept = {head.matrix: sorted(largest.tolist()) for head in heads}
+def round_head(plan: Plan, probed: Mapping[str, ArrayLike]) -> Plan:
+    """The heads and the embeddings at 8 bits, given the outputs of `head_probe`."""
+    heads = _heads(plan)
+    kept = {}
+    for number, head in enumerate(heads):
+        sizes = np.abs(np.asarray(probed[f"head {number}"])).mean(axis=0)  # [width]
+        (matrix,) = matrices_of(head.op)
+        kept[matrix] = sorted(np.argsort(-sizes, kind="stable")[:KEPT_COLUMNS].tolist())
+    chosen = {head.op for head in heads}
+    # Where no product follows, as in a table of bigrams, the embedding holds the logits themselves.
     return _with_rounded(
-        plan, lambda value: isinstance(value.op, Head) or _is_embedding(value), kept
+        plan, lambda value: value.op in chosen or (bool(heads) and _is_embedding(value)), kept
     )
+
+
+def _heads(plan: Plan) -> list[Value]:
+    return [value for value in plan.values if isinstance(value.op, Head)]
 
 
 def _is_embedding(value: Value) -> bool:

@@ -24,17 +24,18 @@ class NativeBackend:
         self._isa = chosen_isa()
         self.description = f"{self._isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
         self._runner = _native.Runner(self._isa, self.threads)
-        self.run, self.copy_page = self._runner.run, self._runner.copy_page
+        self.run = self._runner.run
+        self.copy_page, self.copy_slot = self._runner.copy_page, self._runner.copy_slot
         self._packed: weakref.WeakKeyDictionary[Matrix, _native.Matrix]
         self._packed = weakref.WeakKeyDictionary()
 
     def compile(self, plan: Plan) -> _native.Program:
         # Linears first and in order of use, so that a step reads memory from end to end.
-        in_order = sorted(plan.values, key=lambda value: isinstance(value.op, ops.Lookup))
+        in_order = sorted(plan.nested_values, key=lambda value: isinstance(value.op, ops.Lookup))
         matrices = [matrix for value in in_order for matrix in ops.matrices_of(value.op)]
         unpacked = [matrix for matrix in dict.fromkeys(matrices) if matrix not in self._packed]
         self._packed.update(pack_all(unpacked, self._runner, self.threads))
         return lower(plan, self._isa, self._packed)
 
-    def new_cache(self, layout: Layout, pages: int) -> _native.Cache:
-        return _native.Cache(_native.Layout(layout.channels), pages)
+    def new_cache(self, layout: Layout, pages: int, slots: int = 0) -> _native.Cache:
+        return _native.Cache(_native.Layout(*layout), pages, slots)

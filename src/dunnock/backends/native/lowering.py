@@ -67,7 +67,7 @@ class _Lowering:
     def __init__(
         self, plan: Plan, isa: _native.Isa, packed: Mapping[Matrix, _native.Matrix]
     ) -> None:
-        self.program = _native.Program(isa, _native.Layout(plan.layout.channels))
+        self.program = _native.Program(isa, _native.Layout(*plan.layout))
         self._isa = isa
         self._packed = packed
         self._frame = Frame()
