@@ -52,6 +52,10 @@ class _Foreign(Tokenizer):
         plain = {"add_special_tokens": False, "disallowed_special": ()}
         self._plain = {name: value for name, value in plain.items() if name in parameters}
 
+    @property
+    def storable(self) -> Tokenizer | None:
+        return None
+
     def _encode(self, text: str, first: bool) -> list[int]:
         try:
             ids = self._foreign.encode(text, **self._plain)

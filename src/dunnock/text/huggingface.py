@@ -9,7 +9,7 @@ import tokenizers
 
 from dunnock.errors import DunnockError
 from dunnock.text.companions import Companions
-from dunnock.text.tokenizer import PieceTokenizer, Tokenizer
+from dunnock.text.tokenizer import PieceTokenizer, Recipe, Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SPACE_MARK = "\u2581"
@@ -84,6 +84,9 @@ class _Library(Tokenizer):
             marker.pad(1, pad_id=size)  # an id of no token, to see where the text would go
             ids = library.post_processor.process(marker).ids
             self.added_before, self.added_after = ids[: ids.index(size)], ids[ids.index(size) + 1 :]
+
+    def recipe(self) -> Recipe:
+        return Recipe("huggingface", self._library.to_str().encode())
 
     @functools.cached_property
     def _later_library(self) -> Any:

@@ -5,7 +5,7 @@ import re
 import struct
 
 from dunnock.errors import DunnockError
-from dunnock.text.tokenizer import PieceTokenizer
+from dunnock.text.tokenizer import PieceTokenizer, Recipe
 
 _SPECIALS = {"<unk>": 0, "<s>": 1, "</s>": 2}
 _BYTE_TOKEN = re.compile(rb"<0x([0-9A-F]{2})>")
@@ -34,6 +34,7 @@ class Llama2cTokenizer(PieceTokenizer):
         super().__init__(source, len(entries), dict(_SPECIALS))
         self.start_token, self.end_token = _SPECIALS["<s>"], _SPECIALS["</s>"]
         self.added_before = [self.start_token]
+        self._content = content
         self._scores = [score for score, _ in entries]
         self._pieces = [name.encode() for name in _SPECIALS]
         self._ids: dict[bytes, int] = {}
@@ -45,6 +46,9 @@ class Llama2cTokenizer(PieceTokenizer):
             else:
                 self._ids.setdefault(piece, token)
             self._pieces.append(piece)
+
+    def recipe(self) -> Recipe:
+        return Recipe("llama2c", self._content)
 
     def _knows(self, character: str) -> bool:
         return character.encode() in self._ids or self._byte_ids.keys() >= set(character.encode())

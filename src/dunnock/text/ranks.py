@@ -1,9 +1,11 @@
 """A pickled tiktoken encoding, as nanochat saves it."""
 
+import base64
+import json
 from typing import Any
 
 from dunnock.errors import DunnockError
-from dunnock.text.tokenizer import PieceTokenizer
+from dunnock.text.tokenizer import PieceTokenizer, Recipe
 
 
 class RanksTokenizer(PieceTokenizer):
@@ -26,9 +28,13 @@ class RanksTokenizer(PieceTokenizer):
             raise DunnockError(
                 f"{source} is not a sound tiktoken encoding ({error}). Copy it again."
             ) from None
-        self._ranks = ranks
+        self._ranks, self._pattern = ranks, state["pat_str"]
         self._pieces |= {token: name.encode() for name, token in specials.items()}
         super().__init__(source, max(self._pieces) + 1, specials)
+
+    def recipe(self) -> Recipe:
+        ranks = [(token, base64.b64encode(piece).decode()) for piece, token in self._ranks.items()]
+        return Recipe("tiktoken", json.dumps({"pattern": self._pattern, "ranks": ranks}).encode())
 
     def _encode(self, text: str, first: bool) -> list[int]:
         return self._library.encode_ordinary(text)

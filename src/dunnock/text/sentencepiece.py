@@ -4,7 +4,7 @@ import sentencepiece
 
 from dunnock.errors import DunnockError
 from dunnock.text.companions import Companions
-from dunnock.text.tokenizer import PieceTokenizer
+from dunnock.text.tokenizer import PieceTokenizer, Recipe
 
 _SPACE_MARK = "\u2581"
 
@@ -52,6 +52,9 @@ class SentencePieceTokenizer(PieceTokenizer):
         for role, token in (("bos_token", self.start_token), ("eos_token", self.end_token)):
             if token in self._names:
                 self.token_names[role] = self._names[token]
+
+    def recipe(self) -> Recipe:
+        return Recipe("sentencepiece", self._library.serialized_model_proto())
 
     def _encode(self, text: str, first: bool) -> list[int]:
         return list(self._library.EncodeAsIds(text))

@@ -4,6 +4,7 @@ import functools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from dunnock.errors import DunnockError, listed, shown
 from dunnock.notices import notice
@@ -35,6 +36,13 @@ def check_text(text: object) -> None:
         raise DunnockError(
             f"The text is not valid Unicode at character {error.start + 1}. Give it as UTF-8."
         ) from None
+
+
+class Recipe(NamedTuple):
+    """What makes a tokenizer again, given its special tokens."""
+
+    kind: str  # a key of `recipes.BUILDERS`
+    content: bytes
 
 
 class Tokenizer(ABC):
@@ -112,6 +120,14 @@ class Tokenizer(ABC):
     def stream(self, prompt: Sequence[int] = ()) -> TextStream:
         return WindowStream(self._decode, [token for token in prompt if token < self.size])
 
+    @property
+    def storable(self) -> "Tokenizer | None":
+        """One that behaves as this does and is made of data alone, if there is any."""
+        return self
+
+    def recipe(self) -> Recipe:
+        raise NotImplementedError("a tokenizer that stands on another has no recipe of its own")
+
     def _knows(self, character: str) -> bool:
         """False if encoding would drop the character."""
         return True
@@ -156,6 +172,9 @@ class ByteTokenizer(PieceTokenizer):
 
     def __init__(self) -> None:
         super().__init__("bytes", 256, {})
+
+    def recipe(self) -> Recipe:
+        return Recipe("bytes", b"")
 
     def _encode(self, text: str, first: bool) -> list[int]:
         return list(text.encode())

@@ -20,10 +20,10 @@ class TwoSided(PieceTokenizer):
             )
         specials = {name: token for token, name in enumerate(_NAMES)}
         super().__init__(english.source, _FIRST_WORD + english.size, specials)
-        self._english = english
+        self.english = english
 
     def _encode(self, text: str, first: bool) -> list[int]:
-        return [_FIRST_WORD + token for token in self._english.encode(text)]
+        return [_FIRST_WORD + token for token in self.english.encode(text)]
 
     def _entry(self, name: str) -> int | None:
         """A single byte names the answer's token, as only those are ever worth banning."""
@@ -31,7 +31,7 @@ class TwoSided(PieceTokenizer):
 
     def _piece(self, token: int) -> bytes:
         if token >= _FIRST_WORD:
-            return self._english.piece(token - _FIRST_WORD)
+            return self.english.piece(token - _FIRST_WORD)
         return bytes([token - _FIRST_BYTE]) if token >= _FIRST_BYTE else _NAMES[token].encode()
 
     def stream(self, prompt: Sequence[int] = ()) -> TextStream:

@@ -1,10 +1,11 @@
 """Plain tables of characters or words, as nanoGPT's `meta.pkl` and the lecture's script have."""
 
+import json
 import re
 from typing import Any
 
 from dunnock.errors import DunnockError, listed
-from dunnock.text.tokenizer import PieceTokenizer
+from dunnock.text.tokenizer import PieceTokenizer, Recipe
 
 _SPECIAL = re.compile(r"<.*\w.*>|\[\w+\]")
 _WORD = re.compile(r"\w+|.", re.DOTALL)
@@ -28,22 +29,34 @@ def from_table(meta: Any, source: str) -> "Characters | Words | None":
     pairs = list(table.items() if isinstance(table, dict) else enumerate(table))
     if not meta.get("itos"):
         pairs = [(token, entry) for entry, token in pairs]
-    if not all(isinstance(n, int) and n >= 0 and isinstance(entry, str) for n, entry in pairs):
-        raise DunnockError(f"{source} must map ids to text in `itos`. Make it again.")
-    entries = dict(pairs)
+    entries = checked_entries(pairs, source)
     words = any(len(entry) > 1 and not _SPECIAL.fullmatch(entry) for entry in entries.values())
     return Words(entries, source) if words else Characters(entries, source)
 
 
+def checked_entries(pairs: Any, source: str) -> dict[int, str]:
+    if not all(isinstance(n, int) and n >= 0 and isinstance(entry, str) for n, entry in pairs):
+        raise DunnockError(f"{source} must map ids to text in `itos`. Make it again.")
+    return dict(pairs)
+
+
 class Characters(PieceTokenizer):
-    def __init__(self, entries: dict[int, str], source: str) -> None:
+    _kind = "characters"
+
+    def __init__(
+        self, entries: dict[int, str], source: str, specials: dict[str, int] | None = None
+    ) -> None:
         if not entries:
             raise DunnockError(f"{source} is empty, so it gives no vocabulary.")
-        specials = {entry: token for token, entry in entries.items() if _SPECIAL.fullmatch(entry)}
+        if specials is None:
+            specials = {entry: n for n, entry in entries.items() if _SPECIAL.fullmatch(entry)}
         super().__init__(source, max(entries) + 1, specials)
         self._entries = entries
         self._ids = {entry: token for token, entry in entries.items() if entry not in specials}
         self.start_token = self._ids.get("\n", 0)  # as the scripts begin an unprompted text
+
+    def recipe(self) -> Recipe:
+        return Recipe(self._kind, json.dumps(list(self._entries.items())).encode())
 
     def _knows(self, character: str) -> bool:
         return character in self._ids
@@ -61,8 +74,12 @@ class Characters(PieceTokenizer):
 class Words(Characters):
     """If the space is not itself an entry, it is implied before every word."""
 
-    def __init__(self, entries: dict[int, str], source: str) -> None:
-        super().__init__(entries, source)
+    _kind = "words"
+
+    def __init__(
+        self, entries: dict[int, str], source: str, specials: dict[str, int] | None = None
+    ) -> None:
+        super().__init__(entries, source, specials)
         self.dummy_prefix = " " not in self._ids
 
     def _knows(self, character: str) -> bool:

@@ -1,0 +1,121 @@
+"""Captured models, kept in the user's cache folder so that a second run needs no PyTorch."""
+
+import contextlib
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import dunnock
+from dunnock.errors import DunnockError, shown
+from dunnock.files import opened
+from dunnock.notices import notice
+from dunnock.store.container import PARTIAL_SUFFIX, VERSION
+from dunnock.store.models import Stored, read_model, write_model
+
+_DEFAULT_GB = 5
+_SUFFIX = ".dunnock"
+_PIECE_BYTES = 1 << 20
+_MOST_SECONDS_TO_WAIT = 120
+_CAPTURING_PACKAGES = ("capture", "usercode", "plan")
+
+
+class CaptureCache:
+    """The entry for one set of weights and one key. Make it before either is read for a capture."""
+
+    def __init__(self, weights: Sequence[Path], key: Mapping[str, object]) -> None:
+        import pprint
+
+        import xxhash
+
+        self._started = time.time_ns()
+        self._weights = list(weights)
+        self._limit = _limit()
+        package = Path(__file__).parents[1]
+        own = [path for name in _CAPTURING_PACKAGES for path in (package / name).rglob("*.py")]
+        hashes = [_hash(path) for path in (*weights, *sorted(own))]
+        everything = pprint.pformat([dunnock.__version__, VERSION, hashes, dict(key)])
+        self._path = _folder() / (xxhash.xxh3_128_hexdigest(everything.encode()) + _SUFFIX)
+
+    def find(self) -> Stored | None:
+        """None if the entry is absent, damaged or stale."""
+        if not self._limit:
+            return None
+        try:
+            stored, sources = read_model(self._path)
+            if any(_hash(Path(source)) != recorded for source, recorded in sources.items()):
+                return None
+        except DunnockError:
+            return None
+        with contextlib.suppress(OSError):
+            # The time of access orders eviction. That of writing must stay, as readers watch it.
+            os.utime(self._path, ns=(time.time_ns(), self._path.stat().st_mtime_ns))
+        return stored
+
+    def keep(self, stored: Stored, sources: Sequence[Path]) -> Stored:
+        """The entry, reopened, or else `stored` itself if it cannot be kept."""
+        import filelock
+
+        if not self._limit:
+            return stored
+        folder = self._path.parent
+        try:
+            hashes = {os.path.abspath(source): _hash(source) for source in sources}
+            if changed := [path for path in (*self._weights, *sources) if self._is_new(path)]:
+                raise DunnockError(f"{changed[0]} changed while it was made.")
+            folder.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(folder / "lock", timeout=_MOST_SECONDS_TO_WAIT):
+                for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):  # of a writer that was killed
+                    partial.unlink()
+                write_model(self._path, stored, hashes)
+                self._evict()
+                return read_model(self._path)[0]
+        except OSError as error:
+            cause = error.strerror or "another process holds its lock"
+            notice(
+                f"The capture cannot be kept in {folder} ({cause}), so the next run will make it "
+                "again. DUNNOCK_CACHE_DIR names another folder."
+            )
+        except DunnockError as error:
+            notice(f"The capture is not kept, so the next run will make it again. {error}")
+        return stored
+
+    def _is_new(self, path: Path) -> bool:
+        """If so, its hash may not be of what the capture read."""
+        return self._started < path.stat().st_ctime_ns <= time.time_ns()
+
+    def _evict(self) -> None:
+        """The least recently used go first. The new entry stays, however large it is."""
+        entries = {path: path.stat() for path in self._path.parent.glob(f"*{_SUFFIX}")}
+        total = sum(status.st_size for status in entries.values())
+        for path in sorted(entries, key=lambda path: entries[path].st_atime_ns):
+            if total > self._limit and path != self._path:
+                path.unlink()
+                total -= entries[path].st_size
+
+
+def _folder() -> Path:
+    import platformdirs
+
+    root = os.environ.get("DUNNOCK_CACHE_DIR") or platformdirs.user_cache_dir("dunnock")
+    return Path(os.path.expanduser(root), "captures")
+
+
+def _limit() -> float:
+    text = os.environ.get("DUNNOCK_CACHE_GB") or str(_DEFAULT_GB)
+    with contextlib.suppress(ValueError):
+        if (gigabytes := float(text)) >= 0:
+            return gigabytes * 1e9
+    raise DunnockError(
+        f"DUNNOCK_CACHE_GB must be a number of gigabytes, or 0 for no cache, not {shown(text)}."
+    )
+
+
+def _hash(path: Path) -> str:
+    import xxhash
+
+    digest = xxhash.xxh3_128()
+    with opened(path) as file:
+        while piece := file.read(_PIECE_BYTES):
+            digest.update(piece)
+    return digest.hexdigest()

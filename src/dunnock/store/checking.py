@@ -1,0 +1,184 @@
+"""Whether a plan from a file keeps the rules of `plan.ops`, which back ends take for granted."""
+
+import functools
+import inspect
+import math
+from collections.abc import Sequence
+from typing import assert_never
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dunnock.plan import FUNCTIONS, Matrix, Plan, Ternary, Value, ops
+from dunnock.store.fields import require
+from dunnock.store.forms import NAMES
+
+Shape = tuple[int, ...]
+
+_MOST_ELEMENTS = 1 << 26
+_LIMIT = 1 << 31  # of what the kernels hold in an int
+_NOT_IN_BODIES = ops.Input | ops.Attention | ops.Shift | ops.Scan
+_MOVERS = ops.Shift | ops.Reshape | ops.Take | ops.Pick | ops.Map  # these take either type
+
+
+def check_plan(plan: Plan, context: int) -> None:
+    """Raises a ValueError that names the first fault."""
+    _check_values(plan, context)
+    require(not any(isinstance(v.op, ops.Port) for v in plan.values), "a port is outside a scan")
+    states = sorted(value.op.state for value in plan.values if isinstance(value.op, ops.Scan))
+    require(states == list(range(len(states))), "its scans are not numbered from 0, each once")
+    _ = plan.layout  # which checks the numbers of the channels
+
+
+def _check_values(plan: Plan, context: int) -> None:
+    for number, value in enumerate(plan.values):
+        try:
+            sound = value.size <= _MOST_ELEMENTS and _has_types(value) and _fits(value, context)
+        except (ValueError, IndexError):  # the wrong number of operands or of axes
+            sound = False
+        require(sound, f"value {number}, a {NAMES[type(value.op)]}, does not fit its operands")
+    require(not any(value.is_integer for value in plan.outputs.values()), "an output is no float")
+
+
+def _has_types(value: Value) -> bool:
+    integers = [operand.is_integer for operand in value.operands]
+    match value.op:
+        case ops.Lookup() | ops.Hash():
+            return all(integers)
+        case ops.Experts():
+            return integers == [False, True]
+        case ops.Pick():
+            return integers[1]
+    return isinstance(value.op, _MOVERS) or not any(integers)
+
+
+def _fits(value: Value, context: int) -> bool:
+    shape, shapes = value.shape, [operand.shape for operand in value.operands]
+    match op := value.op:
+        case ops.Input():
+            return op.name in ("token", "position") and not shapes and shape == ()
+        case ops.Constant():
+            return not shapes and op.array.shape == shape
+        case ops.Port():
+            return not shapes
+        case ops.Lookup():
+            (index,) = value.operands
+            by_position = isinstance(index.op, ops.Input) and index.op.name == "position"
+            return (
+                not isinstance(op.matrix, Ternary)
+                and (index.shape, shape) == ((), op.matrix.shape[1:])
+                and (not by_position or op.matrix.shape[0] >= context)
+            )
+        case ops.Linear():
+            rows, columns = op.matrix.shape
+            return (shapes, shape) == ([(columns,)], (rows,)) and _has_shape(op.bias, shape)
+        case ops.Experts():
+            x, (count,) = shapes
+            rows, columns = op.matrices[0].shape
+            return (
+                len(set(map(_format, op.matrices))) == 1
+                and x in ((columns,), (count, columns))
+                and shape == (count, rows)
+                and _has_shape(op.biases, (len(op.matrices), rows))
+            )
+        case ops.Map():
+            integers = [operand.is_integer for operand in value.operands]
+            return _runs(op, integers) and np.broadcast_shapes(shape, *shapes) == shape
+        case ops.Reduce():
+            (x,) = shapes
+            return op.function in ("sum", "max", "min") and x == (*shape, x[-1])
+        case ops.MatMul():
+            (batch, m, k), b = shapes
+            n = shape[-1]
+            return shape == (batch, m, n) and b == (batch, *((n, k) if op.transposed else (k, n)))
+        case ops.Norm():
+            last = (shape[-1],)
+            return shapes == [shape] and _has_shape(op.gain, last) and _has_shape(op.bias, last)
+        case ops.Softmax():
+            return shapes == [shape] and shape != ()
+        case ops.TopK():
+            ((length,),), (count,) = shapes, shape
+            return count <= length
+        case ops.Hash():
+            count = len(op.multipliers)
+            return count > 0 and [shape, *shapes] == [()] * (1 + count) and 0 < op.modulus < _LIMIT
+        case ops.Rope():
+            (heads, size), (pairs,), sines = shapes
+            return shape == (heads, size) and sines == (pairs,) and 2 * pairs <= size
+        case ops.Attention():
+            return _attends(op, shapes, shape, context)
+        case ops.Shift():
+            return shapes == [shape] and op.distance < _MOST_ELEMENTS
+        case ops.Scan():
+            return _scans(op, shapes, shape, context)
+        case ops.Reshape():
+            (x,) = shapes
+            return math.prod(x) == value.size
+        case ops.Take():
+            (x,) = shapes
+            if len(op.indices) != value.size:
+                return False
+            return min(op.indices) >= 0 and max(op.indices) < math.prod(x)
+        case ops.Concat():
+            return sum(map(math.prod, shapes)) == value.size
+        case ops.Pick():
+            _, indices = shapes
+            return indices == shape
+        case _:
+            assert_never(op)
+
+
+def _has_shape(array: NDArray[np.float32] | None, shape: Shape) -> bool:
+    return array is None or array.shape == shape
+
+
+def _format(matrix: Matrix) -> object:
+    dtype, kept = getattr(matrix, "dtype", None), getattr(matrix, "kept_columns", ())
+    return type(matrix), matrix.shape, dtype, kept
+
+
+@functools.cache
+def _arity(name: str) -> int:
+    if isinstance(function := FUNCTIONS[name], np.ufunc):
+        return function.nin
+    parameters = inspect.signature(function).parameters.values()
+    return sum(parameter.default is parameter.empty for parameter in parameters)
+
+
+def _runs(op: ops.Map, operands_are_integers: Sequence[bool]) -> bool:
+    integers = list(operands_are_integers)
+    for function, arguments in op.program:
+        if [integers[each] for each in arguments] != [function == "to_float"] * _arity(function):
+            return False
+        integers.append(function == "to_int")
+    return bool(op.program)
+
+
+def _attends(op: ops.Attention, shapes: Sequence[Shape], shape: Shape, context: int) -> bool:
+    (heads, size), keys, (groups, value_size) = shapes
+    if scoring := op.scoring:
+        operands = 1 + 2 * scoring.terms + len(scoring.tables)
+        if scoring.terms > size or not _runs(scoring.map, [False] * operands):
+            return False
+        for table in scoring.tables:
+            by_distance = table.ndim == 2 and table.size > 0
+            by_positions = table.ndim == 3 and min(table.shape[1:]) >= context
+            if not (by_distance or by_positions) or len(table) not in (1, heads):
+                return False
+    fits = keys == (groups, size) and heads % groups == 0 and shape == (heads, value_size)
+    return fits and (op.window is None or 0 < op.window < _LIMIT)
+
+
+def _scans(op: ops.Scan, shapes: Sequence[Shape], shape: Shape, context: int) -> bool:
+    body = op.body
+    if body.outputs.keys() != {"result", "state"} or len(body.outputs["state"].shape) != 1:
+        return False
+    if any(isinstance(value.op, _NOT_IN_BODIES) for value in body.values):
+        return False
+    _check_values(body, context)
+    sizes = [body.outputs["state"].size, *map(math.prod, shapes)]
+    return body.outputs["result"].size == math.prod(shape) and all(
+        value.size == sizes[value.op.number]
+        for value in body.values
+        if isinstance(value.op, ops.Port)
+    )

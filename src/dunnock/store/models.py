@@ -1,0 +1,81 @@
+"""A whole model in one file: its plan, and what runs it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dunnock.errors import DunnockError, shown
+from dunnock.plan import Plan
+from dunnock.store import container
+from dunnock.store.checking import check_plan
+from dunnock.store.fields import require, typed, whole
+from dunnock.store.matrices import Entries
+from dunnock.store.plans import PlanReader, PlanWriter
+from dunnock.store.tokenizers import read_tokenizer, write_tokenizer
+from dunnock.text import Tokenizer
+
+
+@dataclass(frozen=True)
+class Stored:
+    plan: Plan
+    context: int
+    facts: Mapping[str, Any]
+    """JSON, so tuples come back as lists: the family, settings, defaults and so on."""
+    start_token: int | None = None
+    two_way: bool = False
+    tokenizer: Tokenizer | None = None
+
+
+def save(path: str | os.PathLike[str], stored: Stored) -> None:
+    """Replaces whatever is at the path, all at once."""
+    try:
+        write_model(Path(path), stored, {})
+    except OSError as error:
+        raise DunnockError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def open_stored(path: str | os.PathLike[str]) -> Stored:
+    """Its matrices stay in the file until a back end asks for their rows."""
+    return read_model(Path(path))[0]
+
+
+def write_model(path: Path, stored: Stored, sources: Mapping[str, str]) -> None:
+    """`sources` has the hash of each file that an entry of the cache was made from."""
+    entries = Entries()
+    writer = PlanWriter(entries)
+    manifest = {
+        "kind": "model",
+        "context": stored.context,
+        "start_token": stored.start_token,
+        "two_way": stored.two_way,
+        "facts": stored.facts,
+        "sources": sources,
+        "tokenizer": stored.tokenizer and write_tokenizer(stored.tokenizer, entries),
+        "plan": writer.plan(stored.plan),
+        "ops": writer.ops,
+        "matrices": writer.matrices,
+    }
+    container.write(path, manifest, entries)
+
+
+def read_model(path: Path) -> tuple[Stored, dict[str, str]]:
+    with container.reading(path) as (manifest, tensors):
+        if (kind := typed(manifest["kind"], str)) != "model":
+            raise DunnockError(f"{path} holds a {shown(kind)}, not a model. Name a model's pack.")
+        plan = PlanReader(manifest["matrices"], manifest["ops"], tensors).plan(manifest["plan"])
+        context = whole(manifest["context"], 1, 1 << 63)
+        check_plan(plan, context)
+        logits = plan.outputs["logits"]
+        require(len(logits.shape) == 1, "its logits are not flat")
+        start, tokenizer = manifest["start_token"], manifest["tokenizer"]
+        stored = Stored(
+            plan,
+            context,
+            typed(manifest["facts"], dict),
+            None if start is None else whole(start, 0, logits.size),
+            typed(manifest["two_way"], bool),
+            None if tokenizer is None else read_tokenizer(tokenizer, tensors, path),
+        )
+        return stored, typed(manifest["sources"], dict)
