@@ -1,5 +1,6 @@
 """What every reader produces."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,3 +17,6 @@ class Checkpoint:
     generation: dict[str, Any] = field(default_factory=dict)  # recorded decoding settings
     step: int | None = None
     loss: float | None = None
+    extras: Mapping[str, object] = field(default_factory=dict)
+    """The file's entries that hold no tensor, such as `stoi` or `config`, as plain data."""
+    module_class: str | None = None  # of a module that was saved whole

@@ -53,7 +53,30 @@ def read_training_checkpoint(file: WeightFile) -> Checkpoint:
             settings |= {name: value for name, value in group.items() if isinstance(name, str)}
     step_number, loss = _number(record, _STEPS), _number(record, _LOSSES)
     whole_step = None if step_number is None or step_number % 1 else int(step_number)
-    return Checkpoint(file.path, kind, tensors, settings, step=whole_step, loss=loss)
+    modules = (each for each in (content, *content.values()) if _is_module(each))
+    return Checkpoint(
+        file.path,
+        kind,
+        tensors,
+        settings,
+        step=whole_step,
+        loss=loss,
+        extras={k: v for k, v in record.items() if isinstance(k, str) and not _has_tensor(v)},
+        module_class=getattr(next(modules, None), "class_name", None),
+    )
+
+
+def _has_tensor(value: object, depth: int = 0) -> bool:
+    """True of whatever is nested too deeply to tell, as an object that holds itself is."""
+    if isinstance(value, dict | list):
+        parts = value.values() if isinstance(value, dict) else value
+        return depth > 6 or any(_has_tensor(part, depth + 1) for part in parts)
+    return isinstance(value, Tensor)
+
+
+def _is_module(value: object) -> bool:
+    parts = ("_parameters", "_buffers", "_modules")
+    return isinstance(value, dict) and all(isinstance(value.get(part), dict) for part in parts)
 
 
 def _unlinked(path: Path) -> Path:
@@ -103,9 +126,7 @@ def tensors_in(content: Any, path: Path) -> dict[str, Tensor]:
 def _as_state(value: Any, depth: int = 0) -> dict[str, Tensor]:
     if not isinstance(value, dict) or depth > 32:
         return {}
-    if not all(
-        isinstance(value.get(part), dict) for part in ("_parameters", "_buffers", "_modules")
-    ):
+    if not _is_module(value):
         # Modules may keep state of their own beside their tensors.
         tensors = {
             key: each for key, each in value.items() if not str(key).endswith("_extra_state")
