@@ -12,46 +12,50 @@ from dunnock.decoding.request import Request
 from dunnock.decoding.results import Chunk, Completion, Score
 from dunnock.decoding.speaker import Prompt
 from dunnock.errors import DunnockError, shown
-from dunnock.loading import Loaded, ModelInfo, assemble
+from dunnock.loading import (
+    LONGEST_CONTEXT,
+    Loaded,
+    ModelInfo,
+    assemble,
+    checked_runtime,
+    checked_source,
+)
 from dunnock.options import Integer, checked
 from dunnock.text import Tokenizer
 from dunnock.text.tokenizer import checked_ids
 
-__all__ = ["Chunk", "Completion", "Model", "Request", "Score", "load"]
+__all__ = ["LONGEST_CONTEXT", "Chunk", "Completion", "Model", "Request", "Score", "load"]
 
 
 def load(
-    source: str | os.PathLike[str],
+    source: object,
     tokenizer: object = None,
     *,
+    code: str | os.PathLike[str] | None = None,
     settings: Mapping[str, object] | None = None,
     bits: int | None = None,
     cache_mb: float | None = None,
     backend: str = "auto",
     threads: int | None = None,
+    trust_remote_code: bool = False,
 ) -> "Model":
-    """Opens a file, a folder or a name on the Hugging Face hub.
+    """Opens a file, a folder, a pack, a name on the Hugging Face hub or a `torch.nn.Module`.
 
     Args:
         tokenizer: A path, a hub name, "bytes", or an object with `encode` and `decode`. By
             default it is looked for near the checkpoint.
+        code: What defines the model: "model.py", "model.py:ClassOrFunction" or
+            "package.module:ClassOrFunction". It is run.
         settings: Values that the files lack or get wrong, such as `{"context": 256}`.
         bits: 8 narrows the weights at load. None or 0 runs them as stored.
         cache_mb: The limit of the key/value cache.
-        backend: "native", or "numpy" for the slow oracle. "auto" is native.
+        backend: "native", "numpy" for the slow oracle, or "module" to run PyTorch code as it is.
+            "auto" is native, and the module where that cannot be captured.
         threads: By default, one per core that this process may use.
+        trust_remote_code: Lets a Hugging Face model run the code that comes with it.
     """
-    return Model(
-        assemble(
-            source,
-            tokenizer=tokenizer,
-            settings=settings,
-            bits=bits,
-            cache_mb=cache_mb,
-            backend=backend,
-            threads=threads,
-        )
-    )
+    wanted = checked_source(source, tokenizer, code, settings, trust_remote_code)
+    return Model(assemble(wanted, checked_runtime(backend, threads, bits, cache_mb)))
 
 
 class Model:

@@ -96,7 +96,7 @@ def test_inspect(project):
                 "model": {f"cells.{n}.w": torch.ones(2, 3) for n in range(4)},
                 "args": {"size": 3},
             },
-            ["cells.N.w: float32[2, 3] x 4", "size = 3", "adding-a-family"],
+            ["cells.N.w: float32[2, 3] x 4", "size = 3", "--code model.py"],
         ),
         (lambda: {"epoch": 3, "losses": [1.0, 2.0]}, ["epoch = 3", "2 entries", "state_dict()"]),
         (lambda: tiny_nanogpt().state, ["transformer.wte.weight", "--set n_head="]),

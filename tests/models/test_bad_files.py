@@ -22,8 +22,6 @@ def refused(cause, source, tokenizer="bytes", **arguments):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mamba"}, "type 'mamba'.*llama"),
-        ({"model_type": ["llama"]}, "does not know"),
         ({"hidden_act": "mish"}, "hidden_act.*mish"),
         ({"hidden_size": None}, "--set hidden_size="),
         ({"hidden_size": "72"}, "hidden_size.*whole number"),
@@ -165,7 +163,7 @@ def test_a_hub_failure_is_explained(monkeypatch):
         ({"bits": 3}, "bits must be 8"),
         ({"threads": 0}, "threads must be"),
         ({"backend": "cuda"}, "backend must be"),
-        ({"backend": "numpy", "threads": 2}, "native back end only"),
+        ({"backend": "numpy", "threads": 2}, "not apply to the NumPy back end"),
         ({"cache_mb": -1}, "cache_mb must be"),
         ({"cache_mb": 0.001}, "one page"),
         ({"settings": {"contxt": 5}}, "Did you mean context"),

@@ -9,8 +9,8 @@ from dunnock.cli.model_flags import add_model_flags, chosen_settings, chosen_sou
 from dunnock.cli.terminal import Output
 
 _ORDER = (
-    *("file", "family", "step", "loss", "context", "tokenizer", "parameters", "parts", "settings"),
-    *("defaults", "assumptions", "contents", "tensors", "problem"),
+    *("file", "family", "step", "loss", "context", "backend", "bits", "tokenizer", "parameters"),
+    *("parts", "settings", "defaults", "assumptions", "contents", "tensors", "note", "problem"),
 )
 _LABEL = 13
 
@@ -23,7 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from dunnock.tools.inspection import inspect
 
-    facts = inspect(chosen_source(arguments), arguments.tokenizer, chosen_settings(arguments))
+    facts = inspect(
+        chosen_source(arguments),
+        tokenizer=arguments.tokenizer,
+        code=arguments.code,
+        settings=chosen_settings(arguments),
+        trust_remote_code=arguments.trust_remote_code,
+    )
     lines = [json.dumps(facts, ensure_ascii=False)] if arguments.json else _lines(facts)
     Output().write("".join(f"{line}\n" for line in lines))
     return 0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dunnock.errors import DunnockError, shown
 from dunnock.files import read_json
-from dunnock.model import Model, load
+from dunnock.model import LONGEST_CONTEXT, Model, load
 from dunnock.notices import logger, notice
 from dunnock.tools.locate import locate
 
@@ -19,8 +19,8 @@ def add_model_flags(parser: argparse.ArgumentParser, *, running: bool = True) ->
         "model",
         metavar="MODEL",
         nargs="?",
-        help="A checkpoint, a folder above it, or a hub name. Default: $CHECKPOINT_DIR, or else "
-        "the working folder.",
+        help="A checkpoint, a folder above it, a pack or a hub name. Default: $CHECKPOINT_DIR, "
+        "or else the working folder.",
     )
     group = parser.add_argument_group("model")
     group.add_argument("--ckpt", "--hf-path", metavar="MODEL", help="In place of MODEL.")
@@ -31,6 +31,16 @@ def add_model_flags(parser: argparse.ArgumentParser, *, running: bool = True) ->
         "--tokenizer",
         metavar="T",
         help='A file, a folder, a hub name, "bytes", or "cache" for nanochat\'s own.',
+    )
+    group.add_argument(
+        "--code",
+        metavar="C",
+        help="What defines the model: model.py, model.py:Name or package.module:Name. It is run.",
+    )
+    group.add_argument(
+        "--trust-remote-code",
+        action="store_true",
+        help="Let a Hugging Face model run the code that comes with it.",
     )
     group.add_argument(
         "--set",
@@ -49,7 +59,12 @@ def add_model_flags(parser: argparse.ArgumentParser, *, running: bool = True) ->
         "--bits", metavar="N", type=int, help="8 narrows the weights; 0 runs them as stored."
     )
     group.add_argument("--cache-mb", metavar="MB", type=float, help="The limit of the cache.")
-    group.add_argument("--backend", metavar="B", default="auto", help="native or numpy.")
+    group.add_argument(
+        "--backend",
+        metavar="B",
+        default="auto",
+        help="native, numpy or module. Default: native, or else the module as it is.",
+    )
     group.add_argument("--threads", metavar="N", type=int, help="Default: one per usable core.")
 
 
@@ -88,14 +103,17 @@ def load_model(arguments: argparse.Namespace) -> Model:
     model = load(
         chosen_source(arguments),
         arguments.tokenizer,
+        code=arguments.code,
         settings=chosen_settings(arguments),
         bits=arguments.bits,
         cache_mb=arguments.cache_mb,
         backend=arguments.backend,
         threads=arguments.threads,
+        trust_remote_code=arguments.trust_remote_code,
     )
     info = model.info
-    facts = [info.family, f"{info.parameters:,} parameters", f"context {info.context}"]
+    context = "any length" if info.context == LONGEST_CONTEXT else f"context {info.context}"
+    facts = [info.family, f"{info.parameters:,} parameters", context]
     facts += [f"step {info.step}"] if info.step is not None else []
     facts += [f"loss {info.loss:.4f}"] if info.loss is not None else []
     logger.info("Loaded %s in %.2f s", info.file, time.perf_counter() - started)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from dunnock.checkpoints import Checkpoint
-from dunnock.errors import DunnockError, listed, shown
+from dunnock.errors import DunnockError, listed
 from dunnock.families import (
     bitnet,
     gpt2,
@@ -21,7 +21,7 @@ from dunnock.families.family import Description, Family
 from dunnock.families.settings import Settings
 from dunnock.families.weights import Weights
 
-__all__ = ["Description", "UnknownFamilyError", "describe"]
+__all__ = ["Description", "UnknownFamilyError", "describe", "is_known"]
 
 # The first that recognises a checkpoint takes it, so the narrower come first.
 FAMILIES: tuple[Family, ...] = (
@@ -42,6 +42,11 @@ class UnknownFamilyError(DunnockError):
     pass
 
 
+def is_known(checkpoint: Checkpoint) -> bool:
+    weights = Weights(checkpoint)
+    return any(family.recognises(checkpoint, weights) for family in FAMILIES)
+
+
 def describe(checkpoint: Checkpoint, overrides: Mapping[str, object]) -> Description:
     settings, weights = Settings(checkpoint, overrides), Weights(checkpoint)
     family = next((each for each in FAMILIES if each.recognises(checkpoint, weights)), None)
@@ -59,19 +64,14 @@ def describe(checkpoint: Checkpoint, overrides: Mapping[str, object]) -> Descrip
 
 
 def _unknown(checkpoint: Checkpoint, weights: Weights) -> DunnockError:
-    if checkpoint.format == "huggingface":
-        return DunnockError(
-            f"{checkpoint.path} is a model of type {shown(checkpoint.settings['model_type'])}, "
-            "which Dunnock does not know. The Hugging Face types that it runs are llama, mistral, "
-            "qwen2, qwen3, gpt2 and nanochat-moe."
-        )
     if weights.first("model.embed_tokens.weight", "embed_tokens.weight", "wte.weight"):
         return DunnockError(
             f"{checkpoint.path} has a Hugging Face model's tensors, but no config.json that gives "
-            "its model_type. Save the model with save_pretrained, and name that folder."
+            "its model_type. Save the model with save_pretrained, and name that folder. If the "
+            "architecture is your own, name its file with --code model.py."
         )
     return UnknownFamilyError(
         f"{checkpoint.path} is of no family that Dunnock knows: its tensors are "
-        f"{listed(checkpoint.tensors, 4) or 'none'}. `dunnock inspect` shows them all, and what "
-        "to try next."
+        f"{listed(checkpoint.tensors, 4) or 'none'}. Name the file that defines the "
+        "model with --code model.py. `dunnock inspect` shows what the checkpoint holds."
     )

@@ -66,18 +66,8 @@ def is_of_type(checkpoint: Checkpoint, *model_types: str) -> bool:
 def description(
     checkpoint: Checkpoint, settings: Settings, logits: Value, context: int
 ) -> Description:
-    token_ids = {
-        key: settings.get(key)
-        if settings.is_overridden(key)
-        else checkpoint.generation.get(key, checkpoint.settings.get(key))
-        for key in ("bos_token_id", "eos_token_id")
-    }
+    defaults, start = generation_defaults(checkpoint, settings, logits.size)
     _check_unread_fields(settings)
-    defaults = _defaults(checkpoint, checkpoint.generation | token_ids, settings)
-    # Tiny models are often saved with the ids of their large relatives.
-    for name in defaults.keys() & {"stop_tokens", "ban_tokens"}:
-        defaults[name] = tuple(n for n in defaults[name] if isinstance(n, int) and n < logits.size)
-    start = token_ids["bos_token_id"]
     model_type = checkpoint.settings["model_type"]
     return Description(
         model_type,
@@ -85,8 +75,26 @@ def description(
         context,
         Tokenizers(("tokenizer.json", "tokenizer.model"), or_gpt2=model_type == "gpt2"),
         lambda _: defaults,
-        start_token=start if isinstance(start, int) and 0 <= start < logits.size else None,
+        start_token=start,
     )
+
+
+def generation_defaults(
+    checkpoint: Checkpoint, settings: Settings, rows: int
+) -> tuple[dict[str, Any], int | None]:
+    """The options that the files set, and the start token."""
+    token_ids = {
+        key: settings.get(key)
+        if settings.is_overridden(key)
+        else checkpoint.generation.get(key, checkpoint.settings.get(key))
+        for key in ("bos_token_id", "eos_token_id")
+    }
+    defaults = _defaults(checkpoint, checkpoint.generation | token_ids, settings)
+    # Tiny models are often saved with the ids of their large relatives.
+    for name in defaults.keys() & {"stop_tokens", "ban_tokens"}:
+        defaults[name] = tuple(n for n in defaults[name] if isinstance(n, int) and n < rows)
+    start = token_ids["bos_token_id"]
+    return defaults, start if isinstance(start, int) and 0 <= start < rows else None
 
 
 def _defaults(checkpoint: Checkpoint, keys: dict[str, Any], settings: Settings) -> dict[str, Any]:

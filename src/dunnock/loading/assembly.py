@@ -1,19 +1,19 @@
 """The steps of `load`. Whatever can be refused is refused before any matrix is packed."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dunnock.checkpoints import open_checkpoint
 from dunnock.decoding.speaker import Speaker
-from dunnock.errors import DunnockError, shown
-from dunnock.loading.identity import identify
+from dunnock.errors import DunnockError
+from dunnock.loading.finding import find, locate_weights
+from dunnock.loading.identity import Found
 from dunnock.loading.info import ModelInfo
-from dunnock.loading.running import BACKENDS, new_backend, new_speaker
-from dunnock.notices import notice
-from dunnock.options import Choice, Integer, Number, checked
-
-_MOST_THREADS = 1024
+from dunnock.loading.own_code import UncapturedError
+from dunnock.loading.packs import as_stored
+from dunnock.loading.running import Runtime, at_width, checked_runtime, new_speaker
+from dunnock.loading.source import Source, checked_source
+from dunnock.plan import Plan
+from dunnock.store import Stored
 
 
 @dataclass(frozen=True)
@@ -24,34 +24,36 @@ class Loaded:
     how: str  # the weights' width and the back end, in a few words
 
 
-def assemble(
-    source: str | os.PathLike[str],
+def assemble(source: Source, runtime: Runtime) -> Loaded:
+    return started(find(source, locate_weights(source), runtime), runtime)
+
+
+def started(found: Found, runtime: Runtime) -> Loaded:
+    found = at_width(found, runtime)
+    backend = runtime.backend if isinstance(found.body, Plan) else found.body
+    width = f"{found.bits} bits" if found.bits else "as stored"
+    how = f"{width}, {backend.description}"
+    return Loaded(new_speaker(found, runtime), found.identity.info, backend.name, how)
+
+
+def prepare(
+    source: object,
     *,
     tokenizer: object,
+    code: str | None,
     settings: Mapping[str, object] | None,
     bits: int | None,
-    cache_mb: float | None,
-    backend: str,
-    threads: int | None,
-) -> Loaded:
-    if not isinstance(source, str | os.PathLike) or source == "":
-        raise DunnockError(f"The model must be a path or a hub name, not {shown(source)}.")
-    if not isinstance(settings or {}, Mapping) or not all(
-        isinstance(k, str) for k in settings or {}
-    ):
-        raise DunnockError(f"settings must map names to values, not be {shown(settings)}.")
-    if bits not in (None, 0, 8):
-        raise DunnockError(f"bits must be 8, or 0 for the weights as stored, not {shown(bits)}.")
-    if cache_mb is not None:
-        cache_mb = checked("cache_mb", Number(0, above_least=True), cache_mb)
-    if threads is not None:
-        threads = checked("threads", Integer(1, _MOST_THREADS), threads)
-    runner = new_backend(checked("backend", Choice(BACKENDS), backend), threads)
-
-    checkpoint = open_checkpoint(source, with_tokenizer=tokenizer is None)
-    identity = identify(checkpoint, tokenizer, settings or {})
-    for assumption in identity.info.assumptions:
-        notice(assumption)
-    speaker = new_speaker(identity, runner, bits=bits, cache_mb=cache_mb)
-    width = f"{bits} bits" if bits else "as stored"
-    return Loaded(speaker, identity.info, runner.name, f"{width}, {runner.description}")
+    trust_remote_code: bool,
+) -> Stored:
+    """All that a pack holds: the final plan at its width, the facts and the tokenizer."""
+    wanted = checked_source(source, tokenizer, code, settings, trust_remote_code)
+    runtime = checked_runtime("native", bits=bits)
+    try:
+        found = at_width(find(wanted, locate_weights(wanted), runtime), runtime)
+    except UncapturedError as error:
+        raise DunnockError(
+            f"{error.problem} A pack holds no code, so this model cannot be packed; `dunnock run` "
+            "runs it as it is."
+        ) from None
+    assert isinstance(found.body, Plan)
+    return as_stored(found.identity, found.body, found.bits)

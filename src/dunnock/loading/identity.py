@@ -1,35 +1,48 @@
-"""What a checkpoint is: its family, settings, tokenizer and defaults. No matrix is read for it."""
+"""What a model is: its family, settings, tokenizer and defaults. No matrix is read for it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dunnock.checkpoints import Checkpoint
-from dunnock.families import Description, describe
+from dunnock.families import Description
 from dunnock.loading.info import ModelInfo
 from dunnock.loading.tokenizers import choose_tokenizer
+from dunnock.plan import Plan
 from dunnock.text import Tokenizer
 from dunnock.text.template import PROMPT, around_prompt
+
+if TYPE_CHECKING:
+    from dunnock.backends.module import ModuleBackend
 
 _START_NAMES = ("<|bos|>", "<|endoftext|>")
 
 
 @dataclass(frozen=True)
 class Identity:
-    description: Description
-    tokenizer: Tokenizer
     info: ModelInfo
-
-    @property
-    def start_token(self) -> int | None:
-        by_name = map(self.tokenizer.specials.get, _START_NAMES)
-        starts = (self.description.start_token, self.tokenizer.start_token, *by_name)
-        return next((n for n in starts if n is not None and n < self.description.logits.size), None)
+    tokenizer: Tokenizer
+    rows: int
+    start_token: int | None
+    two_way: bool = False
 
 
-def identify(checkpoint: Checkpoint, named: object, settings: Mapping[str, object]) -> Identity:
-    description = describe(checkpoint, settings)
-    tokenizer, about_tokenizer = choose_tokenizer(named, checkpoint.path, description)
+@dataclass(frozen=True)
+class Found:
+    """What every kind of source becomes."""
+
+    identity: Identity
+    body: "Plan | ModuleBackend"
+    bits: int = 0
+    """The width that a plan's weights have already been given."""
+
+
+def identify(checkpoint: Checkpoint, description: Description, named: object) -> Identity:
+    """Of a built-in family's checkpoint."""
+    rows = description.logits.size
+    tokenizer, about_tokenizer = choose_tokenizer(
+        named, checkpoint.path, rows, description.tokenizers, checkpoint.extras
+    )
     info = ModelInfo(
         description.family,
         str(checkpoint.path),
@@ -38,15 +51,21 @@ def identify(checkpoint: Checkpoint, named: object, settings: Mapping[str, objec
         dict(description.settings),
         sum(description.sizes.values()),
         description.context,
-        _defaults(description, tokenizer),
+        with_tokenizers_marks(description.defaults(tokenizer), tokenizer),
         [*description.assumptions, *about_tokenizer],
     )
-    return Identity(description, tokenizer, info)
+    start = start_token(description.start_token, tokenizer, rows)
+    return Identity(info, tokenizer, rows, start, description.two_way)
 
 
-def _defaults(description: Description, tokenizer: Tokenizer) -> dict[str, Any]:
-    """The family's own, and then what the tokenizer's files say."""
-    defaults = dict(description.defaults(tokenizer))
+def start_token(recorded: int | None, tokenizer: Tokenizer, rows: int) -> int | None:
+    starts = (recorded, tokenizer.start_token, *map(tokenizer.specials.get, _START_NAMES))
+    return next((token for token in starts if token is not None and token < rows), None)
+
+
+def with_tokenizers_marks(own: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+    """A model's own defaults, and then what the tokenizer's files say."""
+    defaults = dict(own)
     template = around_prompt(tokenizer.added_before, tokenizer.added_after, tokenizer)
     if template != PROMPT:
         defaults.setdefault("template", template)

@@ -1,19 +1,26 @@
 """From a described model to one that runs: the back end, the width of the weights, the cache."""
 
+import contextlib
 import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from dunnock.backends.protocol import Backend
 from dunnock.decoding.speaker import Speaker
 from dunnock.engine import MOST_SEQUENCES, PagePool, Scheduler, SlotPool, pages_for
-from dunnock.errors import DunnockError
+from dunnock.errors import DunnockError, shown
 from dunnock.isa import chosen_isa
-from dunnock.loading.identity import Identity
+from dunnock.loading.identity import Found
+from dunnock.options import Choice, Integer, Number, checked
 from dunnock.plan import Layout, Plan
-from dunnock.plan.passes import optimise
 from dunnock.quantise import int8
 
-BACKENDS = ("auto", "native", "numpy")
+if TYPE_CHECKING:
+    from dunnock.backends.module import ModuleBackend
 
+_BACKENDS = ("auto", "native", "numpy", "module")
+_MOST_THREADS = 1024
 _MEGABYTE = 1 << 20
 _DEFAULT_CACHE_MB = 2048
 _DEFAULT_IDLE_MB = 64  # of pages that are kept only in case a prompt repeats them
@@ -22,10 +29,41 @@ _MOST_SLOTS = 2 * MOST_SEQUENCES  # each sequence of a step, and a prompt that w
 _PROBE_TOKENS = 32
 
 
-def new_backend(name: str, threads: int | None) -> Backend:
-    if name == "numpy":
+@dataclass(frozen=True)
+class Runtime:
+    """What the user says of how a model is to run."""
+
+    choice: str  # of back end
+    backend: Backend  # for plans
+    threads: int | None
+    bits: int | None
+    cache_mb: float | None
+
+
+def checked_runtime(
+    backend: object,
+    threads: int | None = None,
+    bits: int | None = None,
+    cache_mb: float | None = None,
+) -> Runtime:
+    if bits not in (None, 0, 8):
+        raise DunnockError(f"bits must be 8, or 0 for the weights as stored, not {shown(bits)}.")
+    if cache_mb is not None:
+        cache_mb = checked("cache_mb", Number(0, above_least=True), cache_mb)
+    if threads is not None:
+        threads = checked("threads", Integer(1, _MOST_THREADS), threads)
+    choice = checked("backend", Choice(_BACKENDS), backend)
+    if choice == "module" and bits:
+        raise DunnockError(
+            "The module back end runs a module as it is, so it takes no bits. Drop one of the two."
+        )
+    return Runtime(choice, _new_backend(choice, threads), threads, bits, cache_mb)
+
+
+def _new_backend(choice: str, threads: int | None) -> Backend:
+    if choice == "numpy":
         if threads is not None:
-            raise DunnockError("threads applies to the native back end only. Drop one of the two.")
+            raise DunnockError("threads does not apply to the NumPy back end. Drop one of the two.")
         from dunnock.backends.numpy import NumpyBackend
 
         return NumpyBackend()
@@ -34,31 +72,38 @@ def new_backend(name: str, threads: int | None) -> Backend:
     return NativeBackend(threads)
 
 
-def new_speaker(
-    identity: Identity, backend: Backend, *, bits: int | None, cache_mb: float | None
-) -> Speaker:
-    description = identity.description
-    plan = optimise(Plan({"logits": description.logits}))
-    try:
-        if bits:
-            plan = _at_8_bits(plan, backend, description.context)
-        scheduler = _new_scheduler(plan, backend, description.context, cache_mb)
-    except MemoryError:
-        advice = "Free some" if bits else "Free some, or use bits=8"
-        raise DunnockError(
-            f"There is not enough memory for {identity.info.file}. {advice}."
-        ) from None
+def at_width(found: Found, runtime: Runtime) -> Found:
+    if not runtime.bits or found.bits or not isinstance(found.body, Plan):
+        return found
+    with _memory_explained(found, "Free some"):
+        plan = _at_8_bits(found.body, runtime.backend, found.identity.info.context)
+    return Found(found.identity, plan, runtime.bits)
+
+
+def new_speaker(found: Found, runtime: Runtime) -> Speaker:
+    identity, body, context = found.identity, found.body, found.identity.info.context
+    with _memory_explained(found, "Free some" if found.bits else "Free some, or use bits=8"):
+        scheduler = new_scheduler(body, runtime.backend, context, runtime.cache_mb)
     return Speaker(
         scheduler,
         chosen_isa(),
         identity.tokenizer,
-        description.logits.size,
-        description.context,
+        identity.rows,
+        context,
         dict(identity.info.defaults),
         identity.start_token,
-        description.two_way,
-        plan.causal_only,
+        identity.two_way,
+        not isinstance(body, Plan) or body.causal_only,
     )
+
+
+@contextlib.contextmanager
+def _memory_explained(found: Found, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        file = found.identity.info.file
+        raise DunnockError(f"There is not enough memory for {file}. {advice}.") from None
 
 
 def _at_8_bits(plan: Plan, backend: Backend, context: int) -> Plan:
@@ -74,10 +119,15 @@ def _at_8_bits(plan: Plan, backend: Backend, context: int) -> Plan:
     return int8.round_head(body, backend.run(backend.compile(probe), cache, [span]))
 
 
-def _new_scheduler(plan: Plan, backend: Backend, context: int, cache_mb: float | None) -> Scheduler:
-    pages, slots = _new_pools(plan.layout, context, cache_mb)
-    cache = backend.new_cache(plan.layout, pages.limit, slots.limit)
-    return Scheduler(backend, backend.compile(plan), cache, pages, slots)
+def new_scheduler(
+    body: "Plan | ModuleBackend", backend: Backend, context: int, cache_mb: float | None = None
+) -> Scheduler:
+    """`backend` is what runs a plan. A module is its own back end, and its own program."""
+    layout = body.layout
+    pages, slots = _new_pools(layout, context, cache_mb)
+    runner, program = (backend, backend.compile(body)) if isinstance(body, Plan) else (body, None)
+    cache = runner.new_cache(layout, pages.limit, slots.limit)
+    return Scheduler(runner, program, cache, pages, slots)
 
 
 def _new_pools(layout: Layout, context: int, cache_mb: float | None) -> tuple[PagePool, SlotPool]:

@@ -1,4 +1,4 @@
-"""What a checkpoint is, as far as can be told without running it."""
+"""What a checkpoint is, as far as can be told without running it, or code that is not named."""
 
 import dataclasses
 import os
@@ -7,12 +7,15 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from dunnock.checkpoints import Checkpoint, Tensor, open_checkpoint
+from dunnock.checkpoints import Checkpoint, Tensor
 from dunnock.checkpoints.training import NoWeightsError
 from dunnock.dtypes import name_of
 from dunnock.errors import DunnockError, shown
 from dunnock.families import UnknownFamilyError, describe
-from dunnock.loading.identity import identify
+from dunnock.loading import checked_runtime, checked_source
+from dunnock.loading.finding import find, locate_weights, needs_code
+from dunnock.loading.identity import Found, Identity, identify
+from dunnock.plan import Plan
 
 # The first that matches a tensor's name claims it.
 _PARTS = {
@@ -25,34 +28,60 @@ _PARTS = {
     "head": r"head|fc_out|^output\.",
     "other": r"",
 }
-_NEXT_STEPS = (
-    "If this is a known family under other names, rename its tensors to that family's. Otherwise "
-    "describe it in one short file: see docs/adding-a-family.md."
+_UNKNOWN = "It is of no family that Dunnock knows. Name the file that defines it: --code model.py."
+_THROUGH_TRANSFORMERS = (
+    "It is of no built-in family, so it is built by transformers and captured when it first runs. "
+    "`dunnock check` tries that."
 )
 
 
 def inspect(
-    source: str | os.PathLike[str], tokenizer: object, settings: Mapping[str, object]
+    model: str | os.PathLike[str],
+    *,
+    tokenizer: object,
+    code: str | None,
+    settings: Mapping[str, object],
+    trust_remote_code: bool,
 ) -> dict[str, Any]:
     """Plain data. `problem` says what keeps the model from running, if anything does."""
+    source = checked_source(model, tokenizer, code, settings, trust_remote_code)
     try:
-        checkpoint = open_checkpoint(source, with_tokenizer=tokenizer is None)
+        checkpoint = locate_weights(source)
     except NoWeightsError as error:
         return {"file": str(error.path), "contents": _outline(error.content), "problem": str(error)}
+    if not isinstance(checkpoint, Checkpoint):
+        return _of_found(find(source, checkpoint, checked_runtime("auto")))
     try:
-        description = describe(checkpoint, settings)
+        if not needs_code(source, checkpoint):
+            return _of_family(checkpoint, tokenizer, settings)
+        if code is None and not trust_remote_code:
+            return _as_stored(checkpoint) | {"note": _THROUGH_TRANSFORMERS}
+        return _of_found(find(source, checkpoint, checked_runtime("auto")))
     except DunnockError as error:
-        unknown = f"It is of no family that Dunnock knows. {_NEXT_STEPS}"
         is_unknown = isinstance(error, UnknownFamilyError)
-        return _as_stored(checkpoint) | {"problem": unknown if is_unknown else str(error)}
+        return _as_stored(checkpoint) | {"problem": _UNKNOWN if is_unknown else str(error)}
+
+
+def _of_family(
+    checkpoint: Checkpoint, tokenizer: object, settings: Mapping[str, object]
+) -> dict[str, Any]:
+    description = describe(checkpoint, settings)
     parts = {"parts": _by_part(description.sizes)}
     try:
-        identity = identify(checkpoint, tokenizer, settings)
+        return _of_identity(identify(checkpoint, description, tokenizer)) | parts
     except DunnockError as error:
         facts = {"family": description.family, "settings": dict(description.settings)}
         return _as_stored(checkpoint) | facts | parts | {"problem": str(error)}
-    found = f"{identity.tokenizer.source}, {identity.tokenizer.size:,} tokens"
-    return dataclasses.asdict(identity.info) | {"tokenizer": found} | parts
+
+
+def _of_found(found: Found) -> dict[str, Any]:
+    backend = "native" if isinstance(found.body, Plan) else "module"
+    return _of_identity(found.identity) | {"backend": backend, "bits": found.bits or None}
+
+
+def _of_identity(identity: Identity) -> dict[str, Any]:
+    tokenizer = f"{identity.tokenizer.source}, {identity.tokenizer.size:,} tokens"
+    return dataclasses.asdict(identity.info) | {"tokenizer": tokenizer}
 
 
 def _by_part(sizes: Mapping[str, int]) -> dict[str, int]:

@@ -1,0 +1,92 @@
+"""The protocol, over a user's module. It is slow, but gives what the module's own loop gives."""
+
+import functools
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dunnock.backends.module.calls import Caller, Logits, State, copied
+from dunnock.backends.module.comparing import one_run_serves_all_positions
+from dunnock.backends.protocol import PAGE_POSITIONS, Outputs, Span
+from dunnock.errors import DunnockError
+from dunnock.plan import Channel, Layout, Plan
+
+_IDS = Channel(heads=1, key_size=0, value_size=1, halves=False)
+
+
+@dataclass
+class _Cache:
+    pages: dict[int, list[int]] = field(default_factory=dict)  # of token ids
+    slots: dict[int, State] = field(default_factory=dict)
+
+
+class ModuleBackend:
+    """It keeps the module's state if there is a stepper, and otherwise the ids, to run them again.
+
+    Sequences run one at a time, as a module may let the rows of a batch affect each other. `leaks`
+    says that its positions are known to read later tokens.
+    """
+
+    name = "module"
+
+    def __init__(self, caller: Caller, context: int, *, leaks: bool = False) -> None:
+        self._caller, self._model = caller, caller.model
+        self._context, self._leaks = context, leaks
+        way = "by its own steps" if self._model.stepper else "with no cache"
+        self.description = f"PyTorch, {way}, {caller.threads} thread{'s' * (caller.threads > 1)}"
+
+    @property
+    def layout(self) -> Layout:
+        if not self._model.stepper:
+            return Layout((_IDS,))
+        _, state = self._caller.steps([], 0)
+        return Layout((), (max(sum(each.nbytes for each in state) // 4, 1),))
+
+    def compile(self, plan: Plan) -> None:
+        raise TypeError("the module is its own program")
+
+    def new_cache(self, layout: Layout, pages: int, slots: int = 0) -> _Cache:
+        return _Cache()
+
+    def copy_page(self, cache: _Cache, source: int, target: int, /) -> None:
+        cache.pages[target] = cache.pages[source].copy()
+
+    def copy_slot(self, cache: _Cache, source: int, target: int, /) -> None:
+        cache.slots[target] = copied(cache.slots[source])
+
+    def run(self, program: None, cache: _Cache, step: list[Span], /) -> Outputs:
+        run_span = self._stepped if self._model.stepper else self._recomputed
+        return {"logits": np.concatenate([run_span(cache, span) for span in step])}
+
+    def _stepped(self, cache: _Cache, span: Span) -> Logits:
+        tokens, start, _, wanted, _, slot = span
+        state = cache.slots[slot] if start else None
+        logits, cache.slots[slot] = self._caller.steps(tokens, wanted, start, state)
+        return logits
+
+    def _recomputed(self, cache: _Cache, span: Span) -> Logits:
+        tokens, start, pages, wanted, _, _ = span
+        for position, token in enumerate(tokens, start):
+            page, place = divmod(position, PAGE_POSITIONS)
+            cache.pages.setdefault(pages[page], [0] * PAGE_POSITIONS)[place] = token
+        length = start + len(tokens)
+        ids = [token for page in pages for token in cache.pages[page]][:length]
+        logits = np.empty((wanted, self._model.rows), np.float32)
+        ends = range(length - wanted + 1, length + 1)
+        too_short = wanted and ends[0] < self._model.shortest
+        if (wanted > 1 or too_short) and self._one_run_serves:
+            padding = [0] * (self._model.shortest - length)
+            logits[:] = self._caller.forward(ids + padding)[length - wanted : length]
+        elif too_short:
+            raise DunnockError(
+                f"{self._model.name} takes no fewer than {self._model.shortest} tokens, so it has "
+                f"no logits after only {ends[0]}. Give a longer prompt."
+            )
+        else:
+            for row, end in enumerate(ends):
+                logits[row] = self._caller.forward(ids[:end])[-1]
+        return logits
+
+    @functools.cached_property
+    def _one_run_serves(self) -> bool:
+        return not self._leaks and one_run_serves_all_positions(self._caller, self._context)

@@ -1,0 +1,42 @@
+"""Check a model's code: its capture, its causality, its step, and what 8 bits cost and gain."""
+
+import argparse
+import dataclasses
+import json
+
+from dunnock.cli.model_flags import add_model_flags, chosen_settings, chosen_source
+from dunnock.cli.terminal import Output
+
+_FAILED = 1
+_LABEL, _VERDICT = 8, 6
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_flags(parser, running=False)
+    parser.add_argument("--threads", metavar="N", type=int, help="Default: one per usable core.")
+    parser.add_argument("--json", action="store_true", help="Print one finding per line.")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from dunnock.tools.check import check
+
+    findings = check(
+        chosen_source(arguments),
+        tokenizer=arguments.tokenizer,
+        code=arguments.code,
+        settings=chosen_settings(arguments),
+        trust_remote_code=arguments.trust_remote_code,
+        threads=arguments.threads,
+    )
+    output, status = Output(), 0
+    for finding in findings:
+        if finding.passed is False:
+            status = _FAILED
+        if arguments.json:
+            output.write(json.dumps(dataclasses.asdict(finding), ensure_ascii=False) + "\n")
+            continue
+        verdict = {True: "ok", False: "FAIL", None: "-"}[finding.passed]
+        output.write(
+            f"{finding.check.capitalize():<{_LABEL}}{verdict:<{_VERDICT}}{finding.summary}\n"
+        )
+    return status

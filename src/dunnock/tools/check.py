@@ -1,0 +1,142 @@
+"""What the author of a model wants to know of it. Nothing is taken from the cache."""
+
+import dataclasses
+import os
+import random
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dunnock.errors import DunnockError
+from dunnock.loading import checked_runtime, checked_source
+from dunnock.loading.assembly import started
+from dunnock.loading.finding import find, locate_weights, needs_code
+from dunnock.loading.identity import Found
+from dunnock.loading.running import Runtime
+from dunnock.loading.standing import Standing, stand_up
+from dunnock.model import Model
+from dunnock.notices import notice
+from dunnock.tools.findings import Finding, cost_of_8_bits, speed
+
+if TYPE_CHECKING:
+    from dunnock.backends.module import Caller
+    from dunnock.loading.capturing import Failed, Verified
+
+_STEPS = 256
+# Of the logits' spread. A recurrence and its parallel form add up in very different orders.
+_STEP_MEDIAN, _STEP_WORST = 2e-3, 5e-2
+
+
+def check(
+    model: str | os.PathLike[str],
+    *,
+    tokenizer: object,
+    code: str | None,
+    settings: Mapping[str, object],
+    trust_remote_code: bool,
+    threads: int | None,
+) -> Iterator[Finding]:
+    """Each finding as soon as it is known."""
+    source = checked_source(model, tokenizer, code, settings, trust_remote_code)
+    runtime = checked_runtime("native", threads)
+    weights = locate_weights(source)
+    if not isinstance(weights, Path) and needs_code(source, weights):
+        yield from _of_code(stand_up(source, weights, threads), runtime)
+        return
+    found = find(source, weights, runtime)
+    if isinstance(weights, Path):
+        lack = "A pack holds no code to compare with."
+    else:
+        lack = f"It runs as the {found.identity.info.family} family. --code checks your own file."
+    yield Finding("engine", None, lack)
+    yield Finding("causal", True, "Its plan computes one token from those before it.")
+    yield Finding("step", None, "There is no code, so no step.")
+    yield from _measurements(found, runtime, {})
+
+
+def _of_code(standing: Standing, runtime: Runtime) -> Iterator[Finding]:
+    from dunnock.loading.capturing import Failed, captured_and_verified
+
+    outcome = captured_and_verified(standing.caller, standing.given_context, runtime.backend)
+    as_it_is = standing.as_it_is(leaks=isinstance(outcome, Failed) and outcome.leak)
+    found = as_it_is if isinstance(outcome, Failed) else standing.captured(outcome)
+    for assumption in found.identity.info.assumptions:
+        notice(assumption)
+    context = found.identity.info.context
+
+    if isinstance(outcome, Failed):
+        yield Finding("engine", False, f"It runs only as it is, in PyTorch: {outcome.reason}.")
+    else:
+        agreement = outcome.agreement
+        figures = {"median": agreement.median, "worst": agreement.worst, "rows": agreement.rows}
+        yield Finding("engine", True, f"It matches the module: {agreement}.", figures)
+    yield _causality(standing.caller, context, outcome)
+    yield _step(standing.caller, context)
+    module = {"module": Model(started(as_it_is, runtime))}
+    if isinstance(outcome, Failed):
+        yield Finding("8 bits", None, "They need a capture.")
+        yield _speed_if_it_runs(module)
+    else:
+        yield from _measurements(found, runtime, module)
+
+
+def _causality(caller: "Caller", context: int, outcome: "Verified | Failed") -> Finding:
+    from dunnock.backends.module.comparing import SAME, moved_by_later_tokens
+    from dunnock.loading.capturing import Failed
+
+    failure = outcome if isinstance(outcome, Failed) else None
+    figures, measured = {}, ""
+    if caller.model.all_positions and context > 1:
+        moved = figures["moved"] = moved_by_later_tokens(caller, context)
+        measured = (
+            f"When the second half of a text changes, the first half's logits move by {moved:.2g} "
+            "of their spread."
+        )
+    if failure and failure.leak:
+        return Finding("causal", False, f"{failure.reason}. {measured}".strip(), figures)
+    if failure and figures.get("moved", 0) > SAME:
+        return Finding("causal", False, f"{measured} The line could not be traced.", figures)
+    if measured and figures["moved"] <= SAME:
+        return Finding("causal", True, measured, figures)
+    if failure:
+        return Finding("causal", None, "It gives only its last position, so this cannot be told.")
+    return Finding("causal", True, "A plan that computes one token at a time matches it.")
+
+
+def _step(caller: "Caller", context: int) -> Finding:
+    from dunnock.backends.module.comparing import distances, random_ids
+
+    model = caller.model
+    if model.stepper is None:
+        return Finding("step", None, "The module has no way to carry state from token to token.")
+    length = max(min(_STEPS, context, model.context or context), model.shortest)
+    ids = random_ids(random.Random(4), model.rows, length)
+    expected = caller.forward(ids)
+    errors = distances(caller.steps(ids, len(expected))[0], expected)
+    median, worst = float(np.median(errors)), float(errors.max())
+    passed = median <= _STEP_MEDIAN and worst <= _STEP_WORST
+    summary = (
+        f"It {'agrees' if passed else 'disagrees'} with forward: over {length} tokens the median "
+        f"difference is {median:.1e} of the logits' spread, and the worst {worst:.1e}."
+    )
+    return Finding("step", passed, summary, {"median": median, "worst": worst})
+
+
+def _measurements(found: Found, runtime: Runtime, others: dict[str, Model]) -> Iterator[Finding]:
+    exact = Model(started(found, runtime))
+    if found.bits:
+        yield Finding("8 bits", None, "The pack holds no wider weights to compare with.")
+        yield speed({"at_8_bits": exact})
+        return
+    narrow = Model(started(found, dataclasses.replace(runtime, bits=8)))
+    yield cost_of_8_bits(exact, narrow)
+    yield speed({"as_stored": exact, "at_8_bits": narrow} | others)
+
+
+def _speed_if_it_runs(models: dict[str, Model]) -> Finding:
+    try:
+        return speed(models)
+    except DunnockError as error:
+        return Finding("speed", None, f"It cannot be measured. {error}")
