@@ -1,19 +1,34 @@
 """A user's own tokenizer object."""
 
+import functools
 import inspect
 from collections.abc import Sized
 from typing import Any
 
 from dunnock.errors import DunnockError
 from dunnock.text.companions import Companions, default_template
+from dunnock.text.ranks import RanksTokenizer
 from dunnock.text.tokenizer import Tokenizer, checked_ids
 
 
 def adopt(foreign: Any, model_size: int) -> Tokenizer:
     """`model_size` stands in if the object does not say how many tokens it has."""
     source = f"a {type(foreign).__name__} object"
+    if known := _from_library(foreign, source):
+        return known
+    if not all(callable(getattr(foreign, name, None)) for name in ("encode", "decode")):
+        raise DunnockError(
+            f"The tokenizer is {source}. It must be a path, a name on the Hugging Face hub, "
+            '"bytes", or an object with encode and decode methods.'
+        )
+    return _Foreign(foreign, source, _size(foreign) or model_size)
+
+
+def _from_library(foreign: Any, source: str) -> Tokenizer | None:
+    """The libraries' own objects give up their data. A subclass may do anything, so it does not."""
     library = getattr(foreign, "backend_tokenizer", foreign)  # as transformers wraps it
-    if type(library).__module__.partition(".")[0] == "tokenizers":
+    package = type(library).__module__.partition(".")[0]
+    if package == "tokenizers" and hasattr(library, "to_str"):
         from dunnock.text.huggingface import from_json
 
         roles = getattr(foreign, "special_tokens_map", {})
@@ -22,12 +37,23 @@ def adopt(foreign: Any, model_size: int) -> Tokenizer:
             chat_template=default_template(getattr(foreign, "chat_template", None)),
         )
         return from_json(library.to_str(), source, companions)
-    if not all(callable(getattr(foreign, name, None)) for name in ("encode", "decode")):
-        raise DunnockError(
-            f"The tokenizer is {source}. It must be a path, a name on the Hugging Face hub, "
-            '"bytes", or an object with encode and decode methods.'
+    if package == "tiktoken":
+        state = {
+            "pat_str": library._pat_str,
+            "mergeable_ranks": library._mergeable_ranks,
+            "special_tokens": library._special_tokens,
+        }
+        return RanksTokenizer(state, source)
+    if package == "sentencepiece":
+        from dunnock.text.sentencepiece import SentencePieceTokenizer
+
+        content = library.serialized_model_proto()
+        added = library.encode("", out_type=int) if content else []  # as it was made to
+        companions = Companions(
+            adds_start=library.bos_id() in added, adds_end=library.eos_id() in added
         )
-    return _Foreign(foreign, source, _size(foreign) or model_size)
+        return SentencePieceTokenizer(content, source, companions)
+    return None
 
 
 def _size(foreign: Any) -> int | None:
@@ -52,9 +78,12 @@ class _Foreign(Tokenizer):
         plain = {"add_special_tokens": False, "disallowed_special": ()}
         self._plain = {name: value for name, value in plain.items() if name in parameters}
 
-    @property
+    @functools.cached_property
     def storable(self) -> Tokenizer | None:
-        return None
+        from dunnock.text.twins import find_twin
+
+        held = getattr(self._foreign, "__dict__", {}).values()
+        return find_twin(self, filter(None, (_from_library(each, self.source) for each in held)))
 
     def _encode(self, text: str, first: bool) -> list[int]:
         try:

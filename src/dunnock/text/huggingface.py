@@ -135,7 +135,7 @@ class _Library(Tokenizer):
 
 
 @functools.cache
-def _byte_alphabet() -> dict[str, int]:
+def byte_alphabet() -> dict[str, int]:
     """Printable bytes stand for themselves, and the others take the characters from 256 on."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)) - set(printable))
@@ -147,7 +147,7 @@ def _byte_alphabet() -> dict[str, int]:
 class _ByteLevel(PieceTokenizer, _Library):
     def _piece(self, token: int) -> bytes:
         entry: str = self._library.id_to_token(token) or ""
-        alphabet = _byte_alphabet()
+        alphabet = byte_alphabet()
         if self._library.model.id_to_token(token) is None or not alphabet.keys() >= set(entry):
             return entry.encode()
         return bytes(alphabet[character] for character in entry)

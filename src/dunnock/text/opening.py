@@ -1,23 +1,30 @@
 """From a name, a file or an object to a tokenizer. Each library is imported only if needed."""
 
+import json
 import os
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from dunnock.checkpoints import hub
 from dunnock.checkpoints.pytorch import read_pickled
 from dunnock.checkpoints.weight_file import WeightFile
 from dunnock.errors import DunnockError, shown
 from dunnock.files import read_bytes, read_text
-from dunnock.text.companions import read_companions
+from dunnock.text.companions import Companions, read_companions
 from dunnock.text.foreign import adopt
 from dunnock.text.llama2c import Llama2cTokenizer
+from dunnock.text.places import USUAL_NAMES, merges_of, tokenizer_files, vocabulary_of
 from dunnock.text.ranks import RanksTokenizer
+from dunnock.text.tables import Table, from_table, plain_name, tables_in
 from dunnock.text.tokenizer import ByteTokenizer, Tokenizer
-from dunnock.text.vocabulary import from_table, from_text
+from dunnock.text.vocabulary import from_text
 
-USUAL_NAMES = ("tokenizer.json", "tokenizer.model", "tokenizer.bin", "tokenizer.pkl", "meta.pkl")
 GPT2 = "openai-community/gpt2"
 _GPT2_ENCODINGS = ("gpt2", "r50k_base")  # tiktoken's names for it
+# The tokenizers library's own form, told from a table without parsing megabytes twice.
+_LIBRARY_JSON = re.compile(r'"post_processor"\s*:\s*(\{|null)|"model"\s*:\s*\{\s*(\}|"type")')
 
 
 class NoVocabularyError(DunnockError):
@@ -40,43 +47,107 @@ def open_tokenizer(named: object, model_size: int) -> Tokenizer:
         )
     if not path.is_dir():
         return read_tokenizer(path, model_size)
-    for name in USUAL_NAMES:
-        if (path / name).exists():
-            return read_tokenizer(path / name)
-    raise DunnockError(f"{named} holds no {' or '.join(USUAL_NAMES)}. Name the file itself.")
-
-
-def read_tokenizer(path: Path, model_size: int = 0) -> Tokenizer:
-    if path.suffix == ".json":
-        from dunnock.text.huggingface import from_json
-
-        return from_json(read_text(path), str(path), read_companions(path.parent))
-    if path.suffix == ".model":
-        from dunnock.text.sentencepiece import SentencePieceTokenizer
-
-        return SentencePieceTokenizer(read_bytes(path), str(path), read_companions(path.parent))
-    if path.suffix == ".bin":
-        return Llama2cTokenizer(read_bytes(path), str(path))
-    if path.suffix == ".txt":
-        return from_text(read_text(path, "utf-8"), str(path), model_size)
-    if path.suffix in (".pkl", ".pickle"):
-        return _from_pickle(path)
+    for file in tokenizer_files(path):
+        try:
+            return read_tokenizer(file, model_size)
+        except NoVocabularyError:
+            continue
     raise DunnockError(
-        f"{path} is not a tokenizer that Dunnock reads. Those end in .json (Hugging Face), .model "
-        "(SentencePiece), .bin (llama2.c), .pkl (nanochat, nanoGPT) or .txt (the training text of "
-        "a character model)."
+        f"{named} holds no {' or '.join(USUAL_NAMES)}, nor a vocabulary. Name the file itself."
     )
 
 
-def _from_pickle(path: Path) -> Tokenizer:
-    content = read_pickled(WeightFile(path))
+def read_tokenizer(path: Path, model_size: int = 0) -> Tokenizer:
+    """`model_size` decides between readings where a file has several."""
+    path = vocabulary_of(path) or path
+    match path.suffix.lower():
+        case ".json":
+            return _from_json(path, model_size)
+        case ".model":
+            return _from_model(path)
+        case ".bin":
+            return Llama2cTokenizer(read_bytes(path), str(path))
+        case ".txt":
+            return _from_text(path, model_size)
+        case ".pkl" | ".pickle" | ".pt" | ".pth":
+            return _from_data(read_pickled(WeightFile(path)), path, model_size)
+    raise DunnockError(
+        f"{path} is not a tokenizer that Dunnock reads. Those end in .json (Hugging Face, or a "
+        "table), .model (SentencePiece, minbpe), .bin (llama2.c), .pkl or .pt (tiktoken, or a "
+        "table) or .txt (a list of tokens, or the training text of a character model)."
+    )
+
+
+def tokenizers_inside(extras: Mapping[str, object], source: str) -> Iterator[Tokenizer]:
+    """Those among the plain entries of a checkpoint."""
+    for name, entry in extras.items():
+        if isinstance(entry, Mapping) and "mergeable_ranks" in entry:
+            yield RanksTokenizer(dict(entry), source)
+        elif isinstance(entry, str) and "tok" in plain_name(name) and _LIBRARY_JSON.search(entry):
+            from dunnock.text.huggingface import from_json
+
+            yield from_json(entry, source, Companions())
+    for table in tables_in(extras, "", may_be_bare=False):
+        yield from_table(table, source)
+
+
+def _from_json(path: Path, model_size: int) -> Tokenizer:
+    text = read_text(path)
+    if _LIBRARY_JSON.search(text):
+        from dunnock.text.huggingface import from_json
+
+        return from_json(text, str(path), read_companions(path.parent))
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DunnockError(f"{path} is not valid JSON: {error}. Copy it again.") from None
+    if (merges := merges_of(path)) and (tables := tables_in(content, "", may_be_bare=True)):
+        from dunnock.text.merges import from_merges
+
+        companions = read_companions(path.parent)
+        return from_merges(tables[0].pairs, read_text(merges), str(path), companions)
+    return _from_data(content, path, model_size)
+
+
+def _from_model(path: Path) -> Tokenizer:
+    content = read_bytes(path)
+    if b"minbpe v1" in content[:16]:
+        from dunnock.text.merges import from_minbpe
+
+        return from_minbpe(read_text(path), str(path))
+    from dunnock.text.sentencepiece import SentencePieceTokenizer
+
+    return SentencePieceTokenizer(content, str(path), read_companions(path.parent))
+
+
+def _from_text(path: Path, model_size: int) -> Tokenizer:
+    """A token per line if the name says so, unless they are characters with line ends among them.
+
+    A line end cannot be a line of its own. Scripts that write one read the file as a training text.
+    """
+    if re.search("vocab|tokens|words|chars", path.stem.lower()):
+        lines = re.split(r"\r?\n", re.sub(r"\r?\n\Z", "", read_text(path)))
+        are_characters = max(map(len, lines)) <= 1
+        is_text = are_characters and ("" in lines or len(lines) + 1 == model_size)
+        if len(lines) > 1 and not is_text:
+            if spaced := next((line for line in lines if len(line.split()) > 1), None):
+                raise DunnockError(
+                    f"{path} has the line {shown(spaced)}, so it is not a list with one token on "
+                    "each line. Save the table as JSON. If it is the training text, rename it."
+                )
+            return from_table(Table(list(enumerate(lines)), False, {}), str(path))
+    return from_text(read_text(path, "utf-8"), str(path), model_size)
+
+
+def _from_data(content: Any, path: Path, model_size: int) -> Tokenizer:
     if content in _GPT2_ENCODINGS:  # tiktoken pickles its own encodings by name
         return open_tokenizer(GPT2, 0)
     if isinstance(content, dict) and "mergeable_ranks" in content:
         return RanksTokenizer(content, str(path))
-    if tokenizer := from_table(content, str(path)):
-        return tokenizer
-    raise NoVocabularyError(
-        f"{path} holds neither a tiktoken encoding nor an `itos` table, but {shown(content)}. "
-        "Name the tokenizer itself."
-    )
+    if not (tables := tables_in(content, path.stem, may_be_bare=True)):
+        raise NoVocabularyError(
+            f"{path} holds neither a tokenizer nor a table such as `stoi` or `itos`, but "
+            f"{shown(content)}. Name the tokenizer itself."
+        )
+    fitting = (table for table in tables if max(table.pairs)[0] + 1 == model_size)
+    return from_table(next(fitting, tables[0]), str(path))

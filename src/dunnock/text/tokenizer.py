@@ -59,6 +59,8 @@ class Tokenizer(ABC):
         self.unknown_token: int | None = None
         self.chat_template: str | None = None
         self.token_names: dict[str, str] = {}  # what a chat template calls its special tokens
+        self.assumptions: list[str] = []  # what its files leave unsaid
+        self.ids_are_recorded = True  # or else taken from an order
 
     def encode(self, text: str) -> list[int]:
         """Plain text to ids, with nothing added. Names of special tokens are only text."""

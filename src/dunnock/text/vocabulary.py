@@ -7,8 +7,11 @@ from typing import Any
 from dunnock.errors import DunnockError, listed
 from dunnock.text.tokenizer import PieceTokenizer, Recipe
 
-_SPECIAL = re.compile(r"<.*\w.*>|\[\w+\]")
-_WORD = re.compile(r"\w+|.", re.DOTALL)
+SPECIAL = re.compile(r"<.*\w.*>|\[\w+\]|_+[A-Za-z]+_+|PAD|UNK|BOS|EOS|SOS|OOV")
+_UNKNOWN = re.compile(r"[\W_]*(unk|unknown|oov)[\W_]*", re.IGNORECASE)
+# What is not an entry as a whole is cut finer: at marks around a word, and then at every mark.
+_CUTS = (re.compile(r"\w+(?:['\u2019-]\w+)*|.", re.DOTALL), re.compile(r"\w+|.", re.DOTALL))
+_MOST_TOKENS = 1 << 26
 
 
 def from_text(text: str, source: str, model_size: int) -> "Characters":
@@ -19,25 +22,22 @@ def from_text(text: str, source: str, model_size: int) -> "Characters":
     characters = set(re.sub(r"\r\n?", "\n", text))
     if len(characters) != model_size:
         characters.discard("\ufeff")
-    return Characters(dict(enumerate(sorted(characters))), source)
-
-
-def from_table(meta: Any, source: str) -> "Characters | Words | None":
-    """None if the file has no table, as when it records only a size."""
-    if not isinstance(meta, dict) or not (table := meta.get("itos") or meta.get("stoi")):
-        return None
-    pairs = list(table.items() if isinstance(table, dict) else enumerate(table))
-    if not meta.get("itos"):
-        pairs = [(token, entry) for entry, token in pairs]
-    entries = checked_entries(pairs, source)
-    words = any(len(entry) > 1 and not _SPECIAL.fullmatch(entry) for entry in entries.values())
-    return Words(entries, source) if words else Characters(entries, source)
+    tokenizer = Characters(dict(enumerate(sorted(characters))), source)
+    tokenizer.ids_are_recorded = False
+    return tokenizer
 
 
 def checked_entries(pairs: Any, source: str) -> dict[int, str]:
-    if not all(isinstance(n, int) and n >= 0 and isinstance(entry, str) for n, entry in pairs):
-        raise DunnockError(f"{source} must map ids to text in `itos`. Make it again.")
-    return dict(pairs)
+    entries: dict[int, str] = {}
+    for token, entry in pairs:
+        if type(token) is not int or not 0 <= token < _MOST_TOKENS or not isinstance(entry, str):
+            raise DunnockError(f"{source} must map ids to text. Make it again.")
+        if entries.setdefault(token, entry) != entry:
+            raise DunnockError(
+                f"{source} gives the id {token} to both {entries[token]!r} and {entry!r}. Make it "
+                "again."
+            )
+    return entries
 
 
 class Characters(PieceTokenizer):
@@ -49,20 +49,26 @@ class Characters(PieceTokenizer):
         if not entries:
             raise DunnockError(f"{source} is empty, so it gives no vocabulary.")
         if specials is None:
-            specials = {entry: n for n, entry in entries.items() if _SPECIAL.fullmatch(entry)}
+            specials = {entry: n for n, entry in entries.items() if SPECIAL.fullmatch(entry)}
         super().__init__(source, max(entries) + 1, specials)
         self._entries = entries
         self._ids = {entry: token for token, entry in entries.items() if entry not in specials}
         self.start_token = self._ids.get("\n", 0)  # as the scripts begin an unprompted text
+        self.unknown_token = next((n for s, n in specials.items() if _UNKNOWN.fullmatch(s)), None)
 
     def recipe(self) -> Recipe:
         return Recipe(self._kind, json.dumps(list(self._entries.items())).encode())
 
     def _knows(self, character: str) -> bool:
-        return character in self._ids
+        return character in self._ids or self.unknown_token is not None
 
     def _encode(self, text: str, first: bool) -> list[int]:
-        return [self._ids[character] for character in text]
+        return [self._id(character) for character in text]
+
+    def _id(self, entry: str) -> int:
+        token = self._ids.get(entry, self.unknown_token)
+        assert token is not None, "unknown entries were refused"
+        return token
 
     def _entry(self, name: str) -> int | None:
         return self._ids.get(name)
@@ -81,24 +87,28 @@ class Words(Characters):
     ) -> None:
         super().__init__(entries, source, specials)
         self.dummy_prefix = " " not in self._ids
+        self._lower_case = all(entry == entry.lower() for entry in self._ids)
+        case = "put in lower case, as all its words are, and " if self._lower_case else ""
+        self.assumptions.append(
+            f"{source} is a table of words, and does not record how text was split. A prompt is "
+            f"{case}split at spaces, and then at punctuation where a piece is not in the table."
+        )
 
     def _knows(self, character: str) -> bool:
         return True
 
     def _encode(self, text: str, first: bool) -> list[int]:
-        """Whatever lies between spaces, or else its words and marks one by one."""
-        words = [
-            word
-            for chunk in re.findall(r"\S+|\s", text)
-            for word in ([chunk] if chunk in self._ids else _WORD.findall(chunk))
-            if word in self._ids or not (self.dummy_prefix and word.isspace())
-        ]
-        if unknown := [word for word in dict.fromkeys(words) if word not in self._ids]:
+        words = re.findall(r"\S+|\s", text.lower() if self._lower_case else text)
+        for cut in _CUTS:
+            words = [part for w in words for part in ([w] if w in self._ids else cut.findall(w))]
+        words = [w for w in words if w in self._ids or not (self.dummy_prefix and w.isspace())]
+        unknown = [word for word in dict.fromkeys(words) if word not in self._ids]
+        if unknown and self.unknown_token is None:
             raise DunnockError(
                 f"The vocabulary ({self.source}) has no {listed(map(repr, unknown))}. Use only "
                 "its words, in their own case."
             )
-        return [self._ids[word] for word in words]
+        return [self._id(word) for word in words]
 
     def _piece(self, token: int) -> bytes:
         piece = super()._piece(token)

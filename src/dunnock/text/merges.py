@@ -1,0 +1,95 @@
+"""BPEs saved as a vocabulary and its merges, rebuilt in the tokenizers library."""
+
+import re
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, pre_tokenizers
+
+from dunnock.errors import DunnockError
+from dunnock.text.companions import Companions
+from dunnock.text.huggingface import byte_alphabet, from_json
+from dunnock.text.tokenizer import Tokenizer
+from dunnock.text.vocabulary import SPECIAL, checked_entries
+
+_WORD_END = "</w>"
+
+
+def from_merges(
+    pairs: list[tuple[Any, Any]], merges: Any, source: str, companions: Companions | None = None
+) -> Tokenizer:
+    """`merges` is the text of a merges.txt, or a list of its lines or of pairs.
+
+    Neither records how text was first cut into words, but the marks in the vocabulary show which
+    of the usual three ways it was.
+    """
+    if isinstance(merges, str):
+        merges = [line for line in re.split(r"\r?\n", merges) if line and line[:8] != "#version"]
+    vocabulary = {entry: token for token, entry in pairs if isinstance(entry, str)}
+    try:
+        joins = [tuple(each.split(" ") if isinstance(each, str) else each) for each in merges]
+        made = {left + right for left, right in joins}
+        if not made <= vocabulary.keys():
+            raise ValueError("a merge gives a token that the vocabulary lacks")
+        checked_entries(pairs, source)
+        library, way = _library(vocabulary, joins)
+    except Exception as error:  # the library raises nothing narrower
+        raise DunnockError(
+            f"{source} and its merges are not a BPE that Dunnock can rebuild ({error!s:.100}). If "
+            "it is a project's own kind, return its object from a function named with --code."
+        ) from None
+    names = [entry for entry in vocabulary if entry not in made and SPECIAL.fullmatch(entry)]
+    library.add_special_tokens([name for name in names if not name.endswith(_WORD_END)])
+    companions = companions or Companions()
+    library.add_special_tokens(sorted(companions.added, key=companions.added.__getitem__))
+    tokenizer = from_json(library.to_str(), source, companions)
+    tokenizer.assumptions.append(f"{source} and its merges are taken to be {way}.")
+    return tokenizer
+
+
+def _library(vocabulary: dict[str, int], joins: list[tuple[str, ...]]) -> tuple[Any, str]:
+    unknown = next((name for name in ("<unk>", "[UNK]", "<UNK>") if name in vocabulary), None)
+    settings: dict[str, str] = {"unk_token": unknown} if unknown else {}
+    if any(entry.endswith(_WORD_END) for entry in vocabulary if entry != _WORD_END):
+        if _WORD_END in vocabulary:
+            raise ValueError(f"{_WORD_END} is a token of its own")
+        settings["end_of_word_suffix"] = _WORD_END
+        steps = pre_tokenizers.BertPreTokenizer(), decoders.BPEDecoder(_WORD_END)
+        way = "a BPE over words, which are split at spaces and punctuation"
+    elif "\u2581" in vocabulary:
+        steps = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        way = "a BPE in which \u2581 is a space, with one put before the text"
+    elif "\u0120" in vocabulary:
+        steps = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+        way = "a byte-level BPE that splits text as GPT-2's does"
+    else:
+        raise ValueError("it has none of the usual marks for a space")
+    library = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, joins, **settings))
+    library.pre_tokenizer, library.decoder = steps
+    return library, way
+
+
+def from_minbpe(text: str, source: str) -> Tokenizer:
+    """Lines: a version, a pattern, a count of special tokens, those, and then a pair per merge."""
+    entries = sorted(byte_alphabet(), key=byte_alphabet().__getitem__)
+    try:
+        _, pattern, count, *lines = re.split(r"\r?\n", text.rstrip())
+        specials = {name: int(token) for name, token in map(str.split, lines[: int(count)])}
+        joins = []
+        for left, right in map(str.split, lines[int(count) :]):
+            joins.append((entries[int(left)], entries[int(right)]))
+            entries.append("".join(joins[-1]))
+        vocabulary = {entry: token for token, entry in enumerate(entries)} | specials
+        if len({*vocabulary.values()}) != len(entries) + len(specials):
+            raise ValueError("it has a token or an id twice")
+        library = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, joins))
+        steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+        if pattern:
+            steps.insert(0, pre_tokenizers.Split(tokenizers.Regex(pattern), "removed", invert=True))
+    except Exception as error:  # the library raises nothing narrower
+        raise DunnockError(
+            f"{source} is not a sound minbpe model ({error!s:.100}). Copy it again."
+        ) from None
+    library.pre_tokenizer, library.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    library.add_special_tokens(list(specials))
+    return from_json(library.to_str(), source, Companions())
