@@ -26,6 +26,7 @@ target_compile_options(dunnock_options INTERFACE
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/bindings/module.cpp
+  native/bindings/program.cpp
   native/bindings/runner.cpp
   native/bindings/candidates.cpp
   native/bindings/weights.cpp
@@ -36,10 +37,14 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/pool.cpp
   native/runner/attention_op.cpp
   native/runner/experts_op.cpp
+  native/runner/formula.cpp
   native/runner/linear_op.cpp
+  native/runner/map_op.cpp
   native/runner/program.cpp
   native/runner/row_ops.cpp
   native/runner/runner.cpp
+  native/runner/scan_op.cpp
+  native/runner/scoring.cpp
   native/runner/step.cpp
   native/candidates.cpp)
 target_link_libraries(_native PRIVATE dunnock_options Threads::Threads)

@@ -20,6 +20,10 @@ void remember_with(const HeadLayout& head, const float* key, const float* value,
   using Element = typename Codec::Element;
   const auto copy = [](const float* source, int count, Element* target, size_t stride) {
     for (int start = 0; start < count; start += kLanes) {
+      if (stride == 1 && start + kLanes <= count) {
+        Codec::narrow(target + start, load(source + start));
+        continue;
+      }
       Element narrowed[kLanes];
       Codec::narrow(narrowed, load(source + start, count - start));
       for (int i = 0; i < smaller(kLanes, count - start); ++i) {
@@ -96,6 +100,7 @@ class Attender {
       begin = smaller(begin, work.queries[q].begin);
       end = larger(end, work.queries[q].end);
     }
+    product_size_ = head_.key_size - (work.rescoring ? work.rescoring->terms : 0);
     fetch_step_ = 64 / divide_up(work.count, kQueriesAtOnce);
     pages_ = work.pages + begin / kPagePositions;
     origin_ = begin / kPagePositions * kPagePositions;
@@ -115,9 +120,12 @@ class Attender {
     }
     for (int page = 0; page < page_count_; ++page) score(page);
     float totals[kMostQueries];
+    const Rescoring* rescoring = work_.rescoring;
     for (int q = 0; q < work_.count; ++q) {
       const Query& query = work_.queries[q];
-      totals[q] = exponentiate(scores_.row(q), query.begin - origin_, query.end - origin_);
+      const int begin = query.begin - origin_, end = query.end - origin_;
+      if (rescoring) rescoring->rescore(rescoring->context, q, scores_.row(q) + begin);
+      totals[q] = !rescoring || rescoring->softmax ? exponentiate(scores_.row(q), begin, end) : 1;
     }
     for (int page = 0; page < page_count_; ++page) weigh(page);
     for (int q = 0; q < work_.count; ++q) {
@@ -152,7 +160,7 @@ class Attender {
       with_constant<kQueriesAtOnce>(work_.count - q, [&]<int kRows>(Constant<kRows>) {
         cache_tile<Codec, kPagePanels, kRows, false>(
             queries_.from(q, 0), pages_[page] + head_.key_offset, kPagePositions * kElementBytes,
-            head_.key_size, scores_.from(q, page * kPagePositions), lookahead);
+            product_size_, scores_.from(q, page * kPagePositions), lookahead);
       });
     }
   }
@@ -193,6 +201,7 @@ class Attender {
   char* const* pages_;  // from the first page that any query sees
   int origin_;          // that page's first position
   int page_count_;
+  int product_size_;
   size_t fetch_step_;  // so that all the tiles of one block together fetch the next
   Table queries_;      // [count, key_size], scaled
   Table sums_;         // [count, value_size]

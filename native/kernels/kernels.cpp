@@ -3,7 +3,9 @@
 #include "kernels/kernels.h"
 
 #include "kernels/attention.h"
+#include "kernels/elementwise.h"
 #include "kernels/linear.h"
+#include "kernels/matmul.h"
 #include "kernels/panels.h"
 #include "kernels/rounding.h"
 #include "kernels/rowwise.h"
@@ -27,6 +29,9 @@ constinit const Kernels kKernels = {
     .recall = recall,
     .attend = attend,
     .elementwise = elementwise,
+    .spread = spread,
+    .reduce = reduce,
+    .matmul = matmul,
     .normalise = normalise,
     .softmax = softmax,
     .rope = rope,

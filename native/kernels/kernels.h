@@ -18,22 +18,33 @@ constexpr int kMostQueries = 12;    // queries in an Attention
 
 enum class Format { float32, float16, bfloat16, int8, ternary };
 
-// The binary functions come first.
+// The functions of a map, as in dunnock.plan.FUNCTIONS.
+// clang-format off
+#define DUNNOCK_FUNCTIONS(X)                                                                    \
+  X(add) X(subtract) X(multiply) X(divide) X(power) X(maximum) X(minimum) X(atan2) X(less)      \
+  X(less_equal) X(equal) X(where) X(copy) X(to_float) X(to_int) X(abs) X(round) X(floor)        \
+  X(sqrt) X(exp) X(expm1) X(log) X(log1p) X(erf) X(softplus) X(cos) X(sin) X(relu) X(sigmoid)   \
+  X(tanh) X(silu) X(gelu) X(gelu_tanh)
+// clang-format on
+
 enum class Function {
-  add,
-  subtract,
-  multiply,
-  divide,
-  copy,
-  to_float,
-  cos,
-  sin,
-  relu,
-  sigmoid,
-  tanh,
-  silu,
-  gelu,
-  gelu_tanh,
+#define DUNNOCK_ENUMERATOR(name) name,
+  DUNNOCK_FUNCTIONS(DUNNOCK_ENUMERATOR)
+#undef DUNNOCK_ENUMERATOR
+};
+
+enum class Reduction { sum, max, min };
+
+// How an operand of `width` floats broadcasts: it is [width / block, 1, block, 1], stretched to
+// [width / block, cycles, block, repeat], and then begun again as often as need be.
+struct Spread {
+  int width, cycles, block, repeat;
+};
+
+// output [batch, m, n] = a [batch, m, k] x b [batch, k, n], or b [batch, n, k] if transposed.
+struct MatMul {
+  int batch, m, k, n;
+  bool transposed;
 };
 
 // output = input x weights^T + addend, for up to kStreams panels that lie `spacing` panels apart.
@@ -67,11 +78,21 @@ struct Query {
   int begin, end;      // the positions that it sees
 };
 
+// Changes scaled products before they become weights. `scores[0]` is for the query's first
+// position.
+struct Rescoring {
+  int terms;     // the last elements of queries and keys, which stay out of their product
+  bool softmax;  // if not, the scores are the weights
+  void (*rescore)(const void* context, int query, float* scores);
+  const void* context;
+};
+
 // Queries of one sequence against one key/value head.
 struct Attention {
   HeadLayout head;
   char* const* pages;
   float scale;
+  const Rescoring* rescoring;  // or null
   int count;
   Query queries[kMostQueries];
   float* scratch;  // kMostQueries * (key_size, value_size and positions seen, each + 64) floats
@@ -116,7 +137,14 @@ struct Kernels {
   void (*recall)(const HeadLayout&, const char* page, int slot, float* value);
   void (*attend)(const Attention&);
 
-  void (*elementwise)(Function, const float* a, const float* b, float* output, int count);
+  // The output may be one of the arguments. Those that the function does not take are not read.
+  void (*elementwise)(Function, const float* a, const float* b, const float* c, float* output,
+                      int count);
+  // Elements `start` to `start + count` of what broadcasting gives. kWidestPanel more may be
+  // written.
+  void (*spread)(const Spread&, const float* input, int start, int count, float* output);
+  void (*reduce)(Reduction, const float* input, float* output, int size, int groups);
+  void (*matmul)(const MatMul&, const float* a, const float* b, float* output);
   void (*normalise)(const Norm&, const float* input, float* output, int groups);
   void (*softmax)(const float* input, float* output, int size, int groups);
   void (*rope)(const Rope&, const float* input, float* output, int heads);

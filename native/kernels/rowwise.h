@@ -6,81 +6,95 @@
 
 namespace dunnock::DUNNOCK_ISA {
 
-template <class Apply>
-DUNNOCK_INLINE void map_vectors(const float* a, const float* b, float* output, int count,
-                                Apply apply) {
+// Calls `visit(i, count)` for each vector of a run. `count` is a constant in all but the tail.
+template <class Visit>
+DUNNOCK_INLINE void for_each_vector(int size, Visit visit) {
   int i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(output + i, apply(load(a + i), load(b + i)));
-  const int left = count - i;
-  if (left > 0) store(output + i, apply(load(a + i, left), load(b + i, left)), left);
+  for (; i + kLanes <= size; i += kLanes) visit(i, kLanes);
+  if (i < size) visit(i, size - i);
 }
 
-inline void elementwise(Function function, const float* a, const float* b, float* output,
-                        int count) {
-  const auto binary = [&](auto apply) { map_vectors(a, b, output, count, apply); };
-  const auto unary = [&](auto apply) {
-    map_vectors(a, a, output, count, [&](Floats x, Floats) { return apply(x); });
+constexpr auto kAdd = [](Floats a, Floats b) { return a + b; };
+
+// `neutral` changes nothing that it is combined with.
+template <class Combine>
+DUNNOCK_INLINE void reduce_with(Combine combine, float neutral, const float* input, float* output,
+                                int size, int groups) {
+  const auto part = [=](int group) DUNNOCK_INLINE_LAMBDA {
+    Floats result = splat(neutral);
+    for_each_vector(size, [&](int i, int count) DUNNOCK_INLINE_LAMBDA {
+      result = combine(load(input + group * size + i, count, neutral), result);
+    });
+    return result;
   };
-  // Angles reach the length of the context, and only the C library reduces those exactly.
-  const auto scalar = [&](auto apply) {
-    for (int i = 0; i < count; ++i) output[i] = apply(a[i]);
+  fold_each(groups, output, part, combine);
+}
+
+inline void reduce(Reduction reduction, const float* input, float* output, int size, int groups) {
+  const auto with = [&](auto combine, float neutral) {
+    reduce_with(combine, neutral, input, output, size, groups);
   };
-  switch (function) {
-    case Function::add: return binary([](Floats x, Floats y) { return x + y; });
-    case Function::subtract: return binary([](Floats x, Floats y) { return x - y; });
-    case Function::multiply: return binary([](Floats x, Floats y) { return x * y; });
-    case Function::divide: return binary([](Floats x, Floats y) { return x / y; });
-    case Function::copy: return unary([](Floats x) { return x; });
-    case Function::to_float:
-      return unary([](Floats x) { return __builtin_convertvector((Ints)x, Floats); });
-    case Function::cos: return scalar([](float x) { return __builtin_cosf(x); });
-    case Function::sin: return scalar([](float x) { return __builtin_sinf(x); });
-    case Function::relu: return unary([](Floats x) { return larger(Floats{}, x); });
-    case Function::sigmoid: return unary([](Floats x) { return sigmoid(x); });
-    case Function::tanh: return unary([](Floats x) { return tanh(x); });
-    case Function::silu: return unary([](Floats x) { return x * sigmoid(x); });
-    case Function::gelu: return unary([](Floats x) { return gelu(x); });
-    case Function::gelu_tanh: return unary([](Floats x) { return gelu_tanh(x); });
+  switch (reduction) {
+    case Reduction::sum: return with(kAdd, 0);
+    case Reduction::max: return with([](Floats a, Floats b) { return maximum(a, b); }, -kInfinity);
+    case Reduction::min: return with([](Floats a, Floats b) { return minimum(a, b); }, kInfinity);
   }
 }
 
+// Norms and softmaxes take kLanes groups at a time, so that short ones share their folds.
 inline void normalise(const Norm& norm, const float* input, float* output, int groups) {
   const int size = norm.size;
-  for (int group = 0; group < groups; ++group, input += size, output += size) {
-    float mean = 0;
+  const float *gain = norm.gain, *bias = norm.bias;
+  for (; groups > 0; groups -= kLanes) {
+    const int batch = smaller(groups, kLanes);
+    float means[kLanes] = {}, factors[kLanes] = {};
     if (norm.centred) {
+      reduce(Reduction::sum, input, means, size, batch);
+      for (float& mean : means) mean /= size;
+    }
+    const auto squares = [&](int group) DUNNOCK_INLINE_LAMBDA {
       Floats sum = {};
-      for (int i = 0; i < size; i += kLanes) sum += load(input + i, size - i);
-      mean = sum_of_lanes(sum) / size;
-    }
-    Floats squares = {};
-    for (int i = 0; i < size; i += kLanes) {
-      const Floats deviation = load(input + i, size - i, mean) - mean;
-      squares = multiply_add(deviation, deviation, squares);
-    }
-    const float factor = 1.0f / __builtin_sqrtf(sum_of_lanes(squares) / size + norm.epsilon);
-    for (int i = 0; i < size; i += kLanes) {
-      const int left = size - i;
-      Floats result = (load(input + i, left) - mean) * factor;
-      if (norm.gain) result *= load(norm.gain + i, left);
-      if (norm.bias) result += load(norm.bias + i, left);
-      store(output + i, result, left);
+      for_each_vector(size, [&](int i, int count) DUNNOCK_INLINE_LAMBDA {
+        const Floats deviation = load(input + group * size + i, count, means[group]) - means[group];
+        sum = multiply_add(deviation, deviation, sum);
+      });
+      return sum;
+    };
+    fold_each(batch, factors, squares, kAdd);
+    for (float& factor : factors) factor = 1.0f / __builtin_sqrtf(factor / size + norm.epsilon);
+    for (int group = 0; group < batch; ++group, input += size, output += size) {
+      const float mean = means[group], factor = factors[group];
+      for_each_vector(size, [&](int i, int count) DUNNOCK_INLINE_LAMBDA {
+        Floats result = (load(input + i, count) - mean) * factor;
+        if (gain) result *= load(gain + i, count);
+        if (bias) result += load(bias + i, count);
+        store(output + i, result, count);
+      });
     }
   }
 }
 
 inline void softmax(const float* input, float* output, int size, int groups) {
-  for (int group = 0; group < groups; ++group, input += size, output += size) {
-    const float best = largest_of(input, size);
-    Floats sum = {};
-    for (int i = 0; i < size; i += kLanes) {
-      const Floats weights = exp_of_negative(load(input + i, size - i, -kInfinity) - best);
-      store(output + i, weights, size - i);
-      sum += weights;
+  for (; groups > 0; groups -= kLanes) {
+    const int batch = smaller(groups, kLanes);
+    float best[kLanes], totals[kLanes];
+    reduce(Reduction::max, input, best, size, batch);
+    const auto weights = [&](int group) DUNNOCK_INLINE_LAMBDA {
+      Floats sum = {};
+      for_each_vector(size, [&](int i, int count) DUNNOCK_INLINE_LAMBDA {
+        const int at = group * size + i;
+        const Floats weight = exp_of_negative(load(input + at, count, -kInfinity) - best[group]);
+        store(output + at, weight, count);
+        sum += weight;
+      });
+      return sum;
+    };
+    fold_each(batch, totals, weights, kAdd);
+    for (int group = 0; group < batch; ++group, input += size, output += size) {
+      for_each_vector(size, [&](int i, int count) DUNNOCK_INLINE_LAMBDA {
+        store(output + i, load(output + i, count) / totals[group], count);
+      });
     }
-    const float total = sum_of_lanes(sum);
-    for (int i = 0; i < size; i += kLanes)
-      store(output + i, load(output + i, size - i) / total, size - i);
   }
 }
 

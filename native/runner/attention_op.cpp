@@ -1,6 +1,7 @@
 #include "runner/attention_op.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "require.h"
 
@@ -70,23 +71,31 @@ class Shift : public BatchOp {
 class Attend : public BatchOp {
  public:
   Attend(std::vector<HeadLayout> heads, int group, Slot queries, float scale, int window,
-         Slot output)
+         std::optional<Scoring> scoring, Slot output)
       : heads_(std::move(heads)),
         group_(group),
         queries_(queries),
         scale_(scale),
         window_(window),
-        output_(output) {}
+        output_(output),
+        scoring_(std::move(scoring)) {}
 
   Needs needs() const override {
     const size_t sizes = size_t(heads_[0].key_size) + heads_[0].value_size + 3 * 64;
-    return {{queries_}, {output_}, kMostQueries * sizes, kMostQueries};
+    Needs needs = {{queries_}, {output_}, kMostQueries * sizes, kMostQueries};
+    if (scoring_) {
+      needs.scratch += scoring_->scratch_floats();
+      for (const ScoreTable& table : scoring_->tables()) needs.reads.push_back(table.slot);
+    }
+    return needs;
   }
 
   void run(Step& step, int rows) const override {
     double keys = 0;
-    for (int row = 0; row < rows; ++row)
+    for (int row = 0; row < rows; ++row) {
+      if (scoring_) scoring_->check(step.rows[row]);
       keys += step.rows[row].visible - first_seen(step.rows[row]);
+    }
     // Float products cost twice what `threads_for` counts in.
     const int threads = step.threads_for(2 * keys * (queries_.width + output_.width));
     if (threads == 1 && rows == 1 && group_ <= kMostQueries) {
@@ -134,6 +143,7 @@ class Attend : public BatchOp {
     Attention work;
     work.head = heads_[task.head];
     work.scale = scale_;
+    work.rescoring = nullptr;
     work.scratch = scratch;
     work.count = 0;
     int row = static_cast<int>(task.first / group_), member = static_cast<int>(task.first % group_);
@@ -145,6 +155,21 @@ class Attend : public BatchOp {
                                     first_seen(step.rows[row]), step.rows[row].visible};
       if (++member == group_) member = 0, ++row;
     }
+    if (scoring_) return attend_with_scoring(step, task, work);
+    step.kernels.attend(work);
+  }
+
+  void attend_with_scoring(Step& step, const Task& task, Attention& work) const {
+    float* scratch = std::exchange(work.scratch, work.scratch + scoring_->scratch_floats());
+    const auto rescore = [&](int query, float* scores) {
+      const int head = task.head * group_ + static_cast<int>((task.first + query) % group_);
+      scoring_->apply(step, work, work.queries[query], head, scores, scratch);
+    };
+    const auto call = [](const void* context, int query, float* scores) {
+      (*static_cast<decltype(&rescore)>(context))(query, scores);
+    };
+    const Rescoring rescoring = {scoring_->terms(), scoring_->softmax(), call, &rescore};
+    work.rescoring = &rescoring;
     step.kernels.attend(work);
   }
 
@@ -154,6 +179,7 @@ class Attend : public BatchOp {
   float scale_;
   int window_;
   Slot output_;
+  std::optional<Scoring> scoring_;
 };
 
 }  // namespace
@@ -177,7 +203,8 @@ std::unique_ptr<BatchOp> make_shift(const Layout& layout, int channel, int dista
 }
 
 std::unique_ptr<BatchOp> make_attention(const Layout& layout, int channel, Slot queries,
-                                        float scale, int window, Slot output) {
+                                        float scale, int window, std::optional<Scoring> scoring,
+                                        Slot output) {
   const Channel& shape = layout.channel(channel);
   require(shape.key_size > 0, "attention needs a channel with keys");
   const int group = queries.width / (shape.heads * shape.key_size);
@@ -185,7 +212,16 @@ std::unique_ptr<BatchOp> make_attention(const Layout& layout, int channel, Slot 
               output.width == 1LL * group * shape.heads * shape.value_size,
           "queries and their output do not fit the cache channel");
   require(window >= 0, "a window cannot be negative");
-  return std::make_unique<Attend>(heads_of(layout, channel), group, queries, scale, window, output);
+  if (scoring) {
+    require(scoring->terms() <= (shape.halves ? 0 : shape.key_size),
+            "terms lie within float32 keys");
+    for (const ScoreTable& table : scoring->tables()) {
+      require(table.heads == 1 || table.heads == group * shape.heads,
+              "a table of scores is for one head or for each");
+    }
+  }
+  return std::make_unique<Attend>(heads_of(layout, channel), group, queries, scale, window,
+                                  std::move(scoring), output);
 }
 
 }  // namespace dunnock

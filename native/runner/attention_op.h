@@ -7,6 +7,7 @@
 
 #include "cache.h"
 #include "runner/op.h"
+#include "runner/scoring.h"
 
 namespace dunnock {
 
@@ -20,6 +21,7 @@ std::unique_ptr<BatchOp> make_shift(const Layout& layout, int channel, int dista
 // Query head h reads key/value head h / (query heads / key heads). A row sees the `window` latest
 // positions, its own included, or all of them if that is 0.
 std::unique_ptr<BatchOp> make_attention(const Layout& layout, int channel, Slot queries,
-                                        float scale, int window, Slot output);
+                                        float scale, int window, std::optional<Scoring> scoring,
+                                        Slot output);
 
 }  // namespace dunnock

@@ -30,10 +30,15 @@ Slot Program::add_constant(std::span<const float> values) {
   return {kConstants, static_cast<int>(offset), static_cast<int>(values.size())};
 }
 
-Slot Program::add_output(int width) {
-  require(is_size(width), "an output needs a width");
-  output_widths_.push_back(width);
-  return {kFirstOutput + static_cast<int>(output_widths_.size()) - 1, 0, width};
+Slot Program::add_output(int width) { return add_space(width, false); }
+Slot Program::add_port(int width) { return add_space(width, true); }
+
+Slot Program::add_space(int width, bool port) {
+  require(is_size(width), "an output or a port needs a width");
+  require(widths_.empty() || has_ports_ == port, "a program has outputs or ports, not both");
+  has_ports_ = port;
+  widths_.push_back(width);
+  return {kFirstOutput + static_cast<int>(widths_.size()) - 1, 0, width};
 }
 
 void Program::check(Slot slot, bool written, bool wanted_only) const {
@@ -45,11 +50,12 @@ void Program::check(Slot slot, bool written, bool wanted_only) const {
     require(!written, "constants cannot be written");
     return require(size_t(end) <= constants_.size(), "a slot lies outside the constants");
   }
-  require(slot.space >= kFirstOutput && size_t(slot.space - kFirstOutput) < output_widths_.size(),
+  require(slot.space >= kFirstOutput && size_t(slot.space - kFirstOutput) < widths_.size(),
           "a slot names no space");
+  const int width = widths_[slot.space - kFirstOutput];
+  if (has_ports_) return require(end <= width, "a slot lies outside its port");
   require(wanted_only, "outputs have only the wanted rows");
-  require(end <= round_up(output_widths_[slot.space - kFirstOutput], kWidestPanel),
-          "a slot lies outside its output");
+  require(end <= round_up(width, kWidestPanel), "a slot lies outside its output");
 }
 
 void Program::admit(const Op& op, bool wanted_only) {
@@ -86,6 +92,12 @@ void Program::add(std::unique_ptr<RowOp> op, bool wanted_only) {
 }
 
 void Program::add(std::unique_ptr<BatchOp> op, bool wanted_only) {
+  const Needs needs = op->needs();
+  for (const auto* slots : {&needs.reads, &needs.writes}) {
+    for (Slot slot : *slots) {
+      require(!has_ports_ || slot.space < kFirstOutput, "a batch op cannot reach a port");
+    }
+  }
   admit(*op, wanted_only);
   open_stage().batch_op = {std::move(op), wanted_only};
 }

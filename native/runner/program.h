@@ -14,9 +14,12 @@ class Program {
  public:
   Program(const Kernels& kernels, Layout layout);
   Program(const Program&) = delete;
+  Program(Program&&) = default;
 
   Slot add_constant(std::span<const float> values);
   Slot add_output(int width);
+  // A scan's body has ports where other programs have outputs. Only row ops can reach them.
+  Slot add_port(int width);
   // Frame slots are the caller's to choose: the frame grows to hold whatever an op touches.
   // An op that is `wanted_only` skips the rows whose outputs nobody asked for.
   void add(std::unique_ptr<RowOp> op, bool wanted_only);
@@ -24,8 +27,11 @@ class Program {
 
   const Kernels& kernels() const { return kernels_; }
   const Layout& layout() const { return layout_; }
-  const std::vector<int>& output_widths() const { return output_widths_; }
-  float* constants() { return constants_.data(); }
+  // Of the outputs, or of the ports.
+  const std::vector<int>& widths() const { return widths_; }
+  bool has_ports() const { return has_ports_; }
+  // No op writes to them.
+  float* constants() const { return const_cast<float*>(constants_.data()); }
   size_t frame_stride() const;
   size_t scratch_floats(int most_visible) const;
 
@@ -45,6 +51,7 @@ class Program {
     size_t constants_begin = 0, constants_end = 0;  // the first few that its ops read
   };
 
+  Slot add_space(int width, bool port);
   void admit(const Op& op, bool wanted_only);
   void check(Slot slot, bool written, bool wanted_only) const;
   Stage& open_stage();
@@ -55,7 +62,8 @@ class Program {
   Layout layout_;
   std::vector<Stage> stages_;
   std::vector<float> constants_;
-  std::vector<int> output_widths_;
+  std::vector<int> widths_;
+  bool has_ports_ = false;
   size_t frame_floats_ = 0, scratch_ = 0, scratch_per_position_ = 0;
 };
 

@@ -7,31 +7,29 @@
 #include <tuple>
 
 #include "require.h"
+#include "runner/function_op.h"
 
 namespace dunnock {
 
 namespace {
 
-// An elementwise pass costs about this many multiply-adds of a matrix product per element.
-constexpr double kWorkPerElement = 6;
+// Evenly spaced indices.
+struct Run {
+  int first, stride, count;
+};
 
-// A row op made of a function of (step, row, scratch).
-template <class Run>
-std::unique_ptr<RowOp> row_op(Needs needs, double elements, Run run) {
-  class FunctionOp : public RowOp {
-   public:
-    FunctionOp(Needs needs, double work, Run run)
-        : run_(std::move(run)), needs_(std::move(needs)), work_(work) {}
-    Needs needs() const override { return needs_; }
-    double work() const override { return work_; }
-    void run(Step& step, int row, float* scratch) const override { run_(step, row, scratch); }
-
-   private:
-    Run run_;
-    Needs needs_;
-    double work_;
-  };
-  return std::make_unique<FunctionOp>(std::move(needs), elements * kWorkPerElement, std::move(run));
+std::vector<Run> runs_of(const std::vector<int>& indices) {
+  std::vector<Run> runs;
+  for (size_t i = 0; i < indices.size(); ++i) {
+    const int stride = i > 0 ? indices[i] - indices[i - 1] : 0;
+    if (i > 0 && (runs.back().count == 1 || runs.back().stride == stride)) {
+      runs.back().stride = stride;
+      ++runs.back().count;
+    } else {
+      runs.push_back({indices[i], 1, 1});
+    }
+  }
+  return runs;
 }
 
 }  // namespace
@@ -56,54 +54,59 @@ std::unique_ptr<RowOp> make_lookup(std::shared_ptr<const Matrix> table, Slot ind
 }
 
 std::unique_ptr<RowOp> make_gather(Slot input, std::vector<int> indices, Slot output) {
+  constexpr size_t kShortestRun = 8;  // on average, below which single elements are quicker
   require(indices.size() == size_t(output.width), "a gather needs one index per output");
   for (int index : indices) require(index >= 0 && index < input.width, "an index is out of range");
-  return row_op({{input}, {output}}, 2.0 * output.width, [=](Step& step, int row, float*) {
+  const std::vector<Run> runs = runs_of(indices);
+  if (runs.size() * kShortestRun > indices.size()) {
+    return row_op({{input}, {output}}, 2.0 * output.width, [=](Step& step, int row, float*) {
+      const float* source = step.at(input, row);
+      float* target = step.at(output, row);
+      for (int index : indices) *target++ = source[index];
+    });
+  }
+  return row_op({{input}, {output}}, output.width, [=](Step& step, int row, float*) {
     const float* source = step.at(input, row);
     float* target = step.at(output, row);
-    for (int index : indices) *target++ = source[index];
+    for (const auto [first, stride, count] : runs) {
+      if (stride == 1) {
+        std::memmove(target, source + first, count * sizeof(float));
+      } else if (stride == 0) {
+        std::fill_n(target, count, +source[first]);
+      } else {
+        for (int i = 0; i < count; ++i) target[i] = source[first + i * stride];
+      }
+      target += count;
+    }
   });
 }
 
-std::unique_ptr<RowOp> make_map(std::vector<Slot> inputs, std::vector<Instruction> program,
-                                Slot output) {
-  constexpr int kChunk = 512;  // floats per register of the program, so that all stay in cache
-  constexpr int kMostValues = 128;
-  const int input_count = static_cast<int>(inputs.size());
-  require(!program.empty() && inputs.size() + program.size() <= kMostValues,
-          "a map needs between 1 and 128 inputs and instructions");
-  for (Slot input : inputs) {
-    require(input.width == output.width || input.width == 1, "a map's inputs differ in width");
-  }
-  int values = input_count;
-  for (const Instruction& instruction : program) {
-    require(instruction.a >= 0 && instruction.a < values && instruction.b >= 0 &&
-                instruction.b < values,
-            "an instruction reads a value that does not exist yet");
-    ++values;
-  }
-  const Needs needs = {inputs, {output}, size_t(values) * kChunk};
-  const double elements = double(output.width) * program.size();
-  return row_op(needs, elements, [=](Step& step, int row, float* scratch) {
-    const float* registers[kMostValues];
-    for (int start = 0; start < output.width; start += kChunk) {
-      const int count = std::min(kChunk, output.width - start);
-      int next = 0;
-      for (Slot input : inputs) {
-        const float* source = step.at(input, row);
-        if (input.width == output.width) {
-          registers[next] = source + start;
-        } else if (start == 0) {
-          registers[next] = std::fill_n(scratch + next * kChunk, count, *source) - count;
-        }
-        ++next;
-      }
-      for (const auto& [function, a, b] : program) {
-        float* result = next + 1 == values ? step.at(output, row) + start : scratch + next * kChunk;
-        step.kernels.elementwise(function, registers[a], registers[b], result, count);
-        registers[next++] = result;
-      }
-    }
+std::unique_ptr<RowOp> make_pick(Slot input, Slot indices, Slot output) {
+  require(indices.width == output.width, "a pick needs one index per output");
+  return row_op({{input, indices}, {output}}, 4.0 * output.width, [=](Step& step, int row, float*) {
+    const float* source = step.at(input, row);
+    float* target = step.at(output, row);
+    for (int i = 0; i < output.width; ++i)
+      target[i] = source[step.index(indices, row, i, input.width)];
+  });
+}
+
+std::unique_ptr<RowOp> make_reduce(Reduction reduction, Slot input, Slot output) {
+  require(output.width > 0 && input.width % output.width == 0,
+          "a reduction's output must divide its input");
+  const int size = input.width / output.width;
+  return row_op({{input}, {output}}, input.width, [=](Step& step, int row, float*) {
+    step.kernels.reduce(reduction, step.at(input, row), step.at(output, row), size, output.width);
+  });
+}
+
+std::unique_ptr<RowOp> make_matmul(MatMul shape, Slot a, Slot b, Slot output) {
+  const double batch = shape.batch, m = shape.m, k = shape.k, n = shape.n;
+  require(std::min({batch, m, k, n}) > 0 && a.width == batch * m * k && b.width == batch * k * n &&
+              output.width == batch * m * n,
+          "the matrices of a product do not fit its shape");
+  return row_op({{a, b}, {output}}, output.width * k, [=](Step& step, int row, float*) {
+    step.kernels.matmul(shape, step.at(a, row), step.at(b, row), step.at(output, row));
   });
 }
 

@@ -11,12 +11,6 @@ namespace dunnock {
 
 enum class Source { token, position };
 
-// `a` and `b` number the inputs first, and then the results of earlier instructions.
-struct Instruction {
-  Function function;
-  int a, b;
-};
-
 // Writes the row's token or position, as an int32.
 std::unique_ptr<RowOp> make_input(Source source, Slot output);
 
@@ -26,9 +20,13 @@ std::unique_ptr<RowOp> make_lookup(std::shared_ptr<const Matrix> table, Slot ind
 // output[i] = input[indices[i]]
 std::unique_ptr<RowOp> make_gather(Slot input, std::vector<int> indices, Slot output);
 
-// An elementwise program, whose last result is the output. Inputs have its width, or width 1.
-std::unique_ptr<RowOp> make_map(std::vector<Slot> inputs, std::vector<Instruction> program,
-                                Slot output);
+// The same, by the int32 indices of each row.
+std::unique_ptr<RowOp> make_pick(Slot input, Slot indices, Slot output);
+
+// Each output stands for one run of the input.
+std::unique_ptr<RowOp> make_reduce(Reduction reduction, Slot input, Slot output);
+
+std::unique_ptr<RowOp> make_matmul(MatMul shape, Slot a, Slot b, Slot output);
 
 // Normalises each run of `size` floats.
 std::unique_ptr<RowOp> make_norm(Slot input, int size, bool centred, float epsilon,

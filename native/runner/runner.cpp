@@ -48,15 +48,16 @@ Pool& Runner::pool() {
 std::vector<Output> Runner::run(Program& program, Cache& cache, const std::vector<Span>& spans) {
   require(&program.kernels() == &kernels_, "the program was built for other kernels");
   require(program.layout() == cache.layout(), "the program was built for another cache layout");
+  require(!program.has_ports(), "only a scan can run a body");
   const std::lock_guard lock(mutex_);
   const Rows rows(spans, cache);
   for (Workspace& scratch : scratch_) scratch.reserve(program.scratch_floats(rows.most_visible()));
 
   const size_t frame = program.frame_stride();
-  Step step = {kernels_, pool(), rows, {}, scratch_};
+  Step step = {kernels_, pool(), rows, {}, scratch_, body_frames_};
   step.spaces = {{frames_.reserve(rows.count(false) * frame), frame}, {program.constants(), 0}};
   std::vector<Output> outputs;
-  for (int width : program.output_widths()) {
+  for (int width : program.widths()) {
     const Output& output = outputs.emplace_back(new_output(rows.count(true), width));
     step.spaces.push_back({output.data.get(), output.stride});
   }

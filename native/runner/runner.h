@@ -40,7 +40,7 @@ class Runner {
   const Kernels& kernels_;
   Arena arena_;
   std::mutex mutex_;
-  Workspace frames_;
+  Workspace frames_, body_frames_;
   std::vector<Workspace> scratch_;  // one per thread
   std::unique_ptr<Pool> pool_;
   pid_t pool_process_ = 0;

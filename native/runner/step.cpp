@@ -1,6 +1,7 @@
 #include "runner/step.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "require.h"
 
@@ -27,6 +28,14 @@ void check(const Span& span, const Layout& layout) {
   require(
       !layout.has_pages() || span.pages.size() >= size_t(divide_up(end_of(span), kPagePositions)),
       "a span has too few pages");
+  require(!layout.has_slots() || span.two_way <= 1, "this plan cannot take a two-way prompt");
+}
+
+void sort_longest_first(std::vector<Strand>& strands) {
+  std::ranges::sort(strands, {}, &Strand::slot);
+  require(std::ranges::adjacent_find(strands, {}, &Strand::slot) == strands.end(),
+          "two spans of a step share a slot");
+  std::ranges::sort(strands, std::greater(), &Strand::length);
 }
 
 }  // namespace
@@ -45,6 +54,11 @@ Rows::Rows(const std::vector<Span>& spans, Cache& cache) {
   Row *wanted = rows_.data(), *unwanted = wanted + wanted_;
   char* const* pages = pages_.data();
   for (const Span& span : spans) {
+    if (cache.layout().has_slots()) {
+      const int length = end_of(span) - span.start;
+      strands_.push_back({cache.slot(span.slot), span.start == 0, length, length - span.wanted,
+                          int(unwanted - rows_.data()), int(wanted - rows_.data())});
+    }
     for (int position = span.start; position < end_of(span); ++position) {
       Row*& next = position >= end_of(span) - span.wanted ? wanted : unwanted;
       *next++ = {span.tokens[position - span.start], position, std::max(position + 1, span.two_way),
@@ -52,6 +66,7 @@ Rows::Rows(const std::vector<Span>& spans, Cache& cache) {
     }
     pages += span.pages.size();
   }
+  sort_longest_first(strands_);
 }
 
 int Step::threads_for(double work) const {

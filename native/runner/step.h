@@ -29,18 +29,35 @@ struct Row {
   char* const* pages;  // the same pointer for every row of a span
 };
 
+// A span as a scan sees it: its state, and where its rows lie.
+struct Strand {
+  float* slot;
+  bool fresh;  // it starts at position 0
+  int length, unwanted, first_unwanted, first_wanted;
+
+  int row(int index) const {
+    return index < unwanted ? first_unwanted + index : first_wanted + index - unwanted;
+  }
+};
+
 // The rows of a step, the wanted ones first. An op that feeds no cache then simply stops early.
 class Rows {
  public:
   Rows(const std::vector<Span>& spans, Cache& cache);
+  // For a scan's body: rows that are all wanted, and stand for no token.
+  explicit Rows(int count) : rows_(count), wanted_(count) {}
 
   const Row& operator[](int index) const { return rows_[index]; }
   int count(bool wanted_only) const { return wanted_only ? wanted_ : int(rows_.size()); }
   int most_visible() const { return most_visible_; }
+  // Longest first, and none unless the cache has state.
+  const std::vector<Strand>& strands() const { return strands_; }
+  void keep_first(int count) { rows_.resize(wanted_ = count); }
 
  private:
   std::vector<char*> pages_;
   std::vector<Row> rows_;
+  std::vector<Strand> strands_;
   int wanted_ = 0, most_visible_ = 0;
 };
 
@@ -50,12 +67,13 @@ struct Slot {
 };
 
 // Spaces: every row has a frame of working values; all rows share the constants; each further
-// space is an output, and has only the wanted rows.
+// space is an output, and has only the wanted rows, or in a scan's body is a port.
 constexpr int kFrame = 0, kConstants = 1, kFirstOutput = 2;
 
 struct Space {
   float* data;
   size_t stride;
+  float* const* rows = nullptr;  // a port's, which lie anywhere
 };
 
 struct Step {
@@ -64,12 +82,14 @@ struct Step {
   const Rows& rows;
   std::vector<Space> spaces;
   const std::vector<Workspace>& scratch;  // one per thread
+  Workspace& body_frames;                 // for the scan in hand
   // Tasks cannot throw, so an index out of range is reported here.
   std::atomic<bool> index_out_of_range{false};
 
   size_t stride(Slot slot) const { return spaces[slot.space].stride; }
   float* at(Slot slot, int row) const {
-    return spaces[slot.space].data + row * stride(slot) + slot.offset;
+    const Space& space = spaces[slot.space];
+    return (space.rows ? space.rows[row] : space.data + row * space.stride) + slot.offset;
   }
 
   int32_t integer(Slot slot, int row, int column = 0) const {

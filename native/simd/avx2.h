@@ -24,6 +24,22 @@ DUNNOCK_INLINE Halves narrow_to_halves(Floats values) {
   return (Halves)_mm256_cvtps_ph((__m256)values, _MM_FROUND_TO_NEAREST_INT);
 }
 
+DUNNOCK_INLINE Floats load_first(const float* source, int count, float filler) {
+#ifdef DUNNOCK_EMULATED
+  return load_by_lane(source, count, filler);
+#else
+  const Ints used = lane_numbers() < count;
+  return used != 0 ? (Floats)_mm256_maskload_ps(source, (__m256i)used) : splat(filler);
+#endif
+}
+DUNNOCK_INLINE void store_first(float* target, Floats values, int count) {
+#ifdef DUNNOCK_EMULATED
+  store_by_lane(target, values, count);
+#else
+  _mm256_maskstore_ps(target, (__m256i)(lane_numbers() < count), (__m256)values);
+#endif
+}
+
 // The integer dot product. Weights widen to 16 bits: that is as fast as multiplying bytes here,
 // cannot saturate as `maddubs` does, and leaves activations far more than 8 bits.
 using Activation = int16_t;

@@ -24,6 +24,21 @@ DUNNOCK_INLINE Halves narrow_to_halves(Floats values) {
   return (Halves)_mm512_cvtps_ph((__m512)values, _MM_FROUND_TO_NEAREST_INT);
 }
 
+DUNNOCK_INLINE Floats load_first(const float* source, int count, float filler) {
+#ifdef DUNNOCK_EMULATED
+  return load_by_lane(source, count, filler);
+#else
+  return (Floats)_mm512_mask_loadu_ps((__m512)splat(filler), (1u << count) - 1, source);
+#endif
+}
+DUNNOCK_INLINE void store_first(float* target, Floats values, int count) {
+#ifdef DUNNOCK_EMULATED
+  store_by_lane(target, values, count);
+#else
+  _mm512_mask_storeu_ps(target, (1u << count) - 1, (__m512)values);
+#endif
+}
+
 // The integer dot product. `dpbusd` multiplies unsigned by signed bytes, so weights are stored
 // offset by 128, and each sum starts from -128 times the sum of its activations.
 using Activation = int8_t;

@@ -35,6 +35,13 @@ DUNNOCK_INLINE Halves narrow_to_halves(Floats values) {
   return __builtin_convertvector(result | ((Bits)values >> 16 & 0x8000u), Halves);
 }
 
+DUNNOCK_INLINE Floats load_first(const float* source, int count, float filler) {
+  return load_by_lane(source, count, filler);
+}
+DUNNOCK_INLINE void store_first(float* target, Floats values, int count) {
+  store_by_lane(target, values, count);
+}
+
 // The integer dot product. One step multiplies kDotInputs inputs into every lane.
 using Activation = int16_t;
 constexpr int kDotInputs = 1;

@@ -8,6 +8,7 @@
 #include <stdint.h>
 
 #define DUNNOCK_INLINE inline __attribute__((always_inline))
+#define DUNNOCK_INLINE_LAMBDA __attribute__((always_inline))
 #define DUNNOCK_UNROLL _Pragma("GCC unroll 32")
 
 namespace dunnock::DUNNOCK_ISA {
@@ -35,5 +36,27 @@ DUNNOCK_INLINE void write(void* target, Value value) {
 // Subtracting zero changes no value, not even -0, so this compiles to a bare broadcast.
 DUNNOCK_INLINE Floats splat(float value) { return value - Floats{}; }
 DUNNOCK_INLINE Ints splat(int32_t value) { return value - Ints{}; }
+
+DUNNOCK_INLINE Ints lane_numbers() {
+  Ints numbers;
+  DUNNOCK_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// The first `count` lanes, where there are no masked loads and stores. No other memory is touched.
+DUNNOCK_INLINE Floats load_by_lane(const float* source, int count, float filler) {
+  Floats values;
+  DUNNOCK_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = lane < count ? source[lane] : filler;
+  return values;
+}
+
+DUNNOCK_INLINE void store_by_lane(float* target, Floats values, int count) {
+  DUNNOCK_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < count) target[lane] = values[lane];
+  }
+}
 
 }  // namespace dunnock::DUNNOCK_ISA

@@ -26,25 +26,12 @@ DUNNOCK_INLINE void store(float* target, Floats values) { write(target, values);
 // where it lies. Lanes from `count` on hold `filler`.
 DUNNOCK_INLINE Floats load(const float* source, int count, float filler = 0) {
   if (__builtin_expect(count >= kLanes, 1)) return load(source);
-  float lanes[kLanes];
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane < count ? source[lane] : filler;
-  return load(lanes);
+  return load_first(source, larger(count, 0), filler);
 }
 
 DUNNOCK_INLINE void store(float* target, Floats values, int count) {
   if (__builtin_expect(count >= kLanes, 1)) return store(target, values);
-  float lanes[kLanes];
-  store(lanes, values);
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (lane < count) target[lane] = lanes[lane];
-  }
-}
-
-DUNNOCK_INLINE Ints lane_numbers() {
-  Ints numbers;
-  DUNNOCK_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
-  return numbers;
+  store_first(target, values, larger(count, 0));
 }
 
 // Lane i takes the value of lane i ^ kDistance.
@@ -77,6 +64,31 @@ DUNNOCK_INLINE auto sum_of_lanes(Vector values) {
 template <class Vector>
 DUNNOCK_INLINE auto largest_lane(Vector values) {
   return fold_lanes(values, [](Vector a, Vector b) { return larger(a, b); });
+}
+
+// Lane i is `parts[i]` folded. Together the parts take a third of the work that they would singly.
+template <int kDistance = kLanes / 2, class Combine>
+DUNNOCK_INLINE Floats fold_parts(const Floats* parts, Combine combine) {
+  if constexpr (kDistance == 0) {
+    return parts[0];
+  } else {
+    const Floats low = fold_parts<kDistance / 2>(parts, combine);
+    const Floats high = fold_parts<kDistance / 2>(parts + kDistance, combine);
+    const Ints upper = lane_numbers() & kDistance;
+    return combine(upper != 0 ? high : low, swap_lanes<kDistance>(upper != 0 ? low : high));
+  }
+}
+
+// results[i] is `part(i)` folded. Parts are asked for in order.
+template <class Part, class Combine>
+DUNNOCK_INLINE void fold_each(int count, float* results, Part part, Combine combine) {
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    Floats parts[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) parts[lane] = part(i + lane);
+    store(results + i, fold_parts(parts, combine));
+  }
+  for (; i < count; ++i) results[i] = fold_lanes(part(i), combine);
 }
 
 DUNNOCK_INLINE Floats magnitude(Floats values) { return (Floats)((Bits)values & 0x7fffffffu); }

@@ -28,7 +28,14 @@ class Source(enum.Enum):
 class Function(enum.Enum):
     """Has a member for each name in `dunnock.plan.FUNCTIONS`."""
 
-    copy = 4
+    copy = 12
+
+class Reduction(enum.Enum):
+    sum = 0
+    max = 1
+    min = 2
+
+_Code = Sequence[tuple[Function, Sequence[int]]]
 
 class Isa:
     def __init__(self, name: str, /) -> None: ...
@@ -104,21 +111,49 @@ class Layout:
 class Cache:
     def __init__(self, layout: Layout, pages: int, slots: int, /) -> None: ...
 
+class Scoring:
+    def __init__(
+        self,
+        program: _Code,
+        terms: int,
+        tables: Sequence[tuple[Slot, int, int, int]],
+        softmax: bool,
+        /,
+    ) -> None: ...
+
 class Program:
     """Each op's method appends it. `native/runner/` says what the arguments mean."""
 
     def __init__(self, isa: Isa, layout: Layout, /) -> None: ...
     def constant(self, values: NDArray[np.float32], /) -> Slot: ...
     def output(self, name: str, width: int, /) -> Slot: ...
+    def port(self, width: int, /) -> Slot: ...
     def input(self, source: Source, output: Slot, wanted_only: bool, /) -> None: ...
     def lookup(self, table: Matrix, index: Slot, output: Slot, wanted_only: bool, /) -> None: ...
     def gather(
         self, input: Slot, indices: Sequence[int], output: Slot, wanted_only: bool, /
     ) -> None: ...
+    def pick(self, input: Slot, indices: Slot, output: Slot, wanted_only: bool, /) -> None: ...
     def map(
         self,
-        inputs: Sequence[Slot],
-        program: Sequence[tuple[Function, int, int]],
+        inputs: Sequence[tuple[Slot, int, int, int]],
+        program: _Code,
+        output: Slot,
+        wanted_only: bool,
+        /,
+    ) -> None: ...
+    def reduce(
+        self, reduction: Reduction, input: Slot, output: Slot, wanted_only: bool, /
+    ) -> None: ...
+    def matmul(
+        self,
+        a: Slot,
+        b: Slot,
+        batch: int,
+        m: int,
+        k: int,
+        n: int,
+        transposed: bool,
         output: Slot,
         wanted_only: bool,
         /,
@@ -185,10 +220,12 @@ class Program:
         queries: Slot,
         scale: float,
         window: int,
+        scoring: Scoring | None,
         output: Slot,
         wanted_only: bool,
-        /,
     ) -> None: ...
+    def scan(self, body: Program, state: int, operands: Sequence[Slot], output: Slot, /) -> None:
+        """Takes the body over, and leaves it empty."""
 
 class Runner:
     def __init__(self, isa: Isa, threads: int, /) -> None: ...

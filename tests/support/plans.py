@@ -5,6 +5,7 @@ import numpy as np
 from dunnock import plan
 from dunnock.backends.native import NativeBackend
 from dunnock.dtypes import BFLOAT16
+from dunnock.plan import ops
 
 
 def fed(rows):
@@ -32,3 +33,11 @@ def stored_as(dtype, array):
         bits = array.view(np.uint32) >> 16
         return bits.astype(np.uint16).view(BFLOAT16), (bits << 16).view(np.float32).astype(float)
     return array.astype(dtype), array.astype(dtype).astype(float)
+
+
+def scan(step, size, *operands, state=0):
+    """`step(state, *operands)` gives the result and the next state, which has `size` floats."""
+    shapes = [(size,), *(each.shape for each in operands)]
+    result, new = step(*(plan.Value(ops.Port(n), (), shape) for n, shape in enumerate(shapes)))
+    body = plan.Plan({"result": result, "state": new.reshape(-1)})
+    return plan.Value(ops.Scan(body, state), operands, result.shape)

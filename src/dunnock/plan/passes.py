@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from dunnock.plan.evaluate import WithinRow, evaluate
-from dunnock.plan.graph import Plan, Value, constant
+from dunnock.plan.graph import Plan, Value, apply, constant
 from dunnock.plan.ops import (
     Constant,
     Instruction,
@@ -40,6 +40,10 @@ def fold(plan: Plan) -> Plan:
             if isinstance(op, WithinRow) and not value.is_integer:  # a constant holds floats
                 with np.errstate(all="ignore"):
                     return constant(np.broadcast_to(evaluate(value, arrays)[0], value.shape))
+        elif isinstance(op, Take):
+            return Value(Take(_as_range(op.indices)), operands, value.shape)
+        elif isinstance(op, Map) and op.program == (Instruction("power", (0, 1)),):
+            return _cheaper_power(value)
         elif isinstance(op, Map):
             scaled = op.program == (Instruction("multiply", (0, 1)),) and arrays
             if scaled and (arrays[0] == 1).all():
@@ -50,6 +54,25 @@ def fold(plan: Plan) -> Plan:
         return value
 
     return plan.rewritten(rule)
+
+
+def _as_range(indices: range | tuple[int, ...]) -> range | tuple[int, ...]:
+    """Neighbouring elements need no copy."""
+    run = range(indices[0], indices[0] + len(indices))
+    return run if isinstance(indices, tuple) and indices == tuple(run) else indices
+
+
+def _cheaper_power(value: Value) -> Value:
+    """The exponents that PyTorch, too, spares a general power, which is twenty times slower."""
+    x, exponent = value.operands
+    if not isinstance(exponent.op, Constant) or exponent.size > 1 or x.shape != value.shape:
+        return value
+    root = apply("sqrt", x)
+    forms = {1: x, 2: x * x, 3: x * x * x, 0.5: root}
+    power = exponent.op.array.item()
+    if abs(power) not in forms:
+        return value
+    return forms[power] if power > 0 else apply("divide", 1, forms[-power])
 
 
 def routers(plan: Plan) -> set[Op]:

@@ -1,21 +1,80 @@
 """A plan to a native program: where each value lives, and which rows need it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from typing import assert_never
-
-import numpy as np
-from numpy.typing import ArrayLike
+from collections.abc import Container, Mapping, Sequence
 
 from dunnock import _native
 from dunnock._native import Slot
-from dunnock.backends.native.frame import Frame
-from dunnock.plan import Floats, Int8, Matrix, Plan, Value, ops
+from dunnock.backends.native.emitter import Emitter, in_whole_panels, resized
+from dunnock.plan import Layout, Matrix, Plan, Value, apply, ops
 from dunnock.plan.graph import ancestry
 
+_Packed = Mapping[Matrix, _native.Matrix]
 
-def lower(plan: Plan, isa: _native.Isa, packed: Mapping[Matrix, _native.Matrix]) -> _native.Program:
-    return _Lowering(plan, isa, packed).program
+
+def lower(plan: Plan, isa: _native.Isa, packed: _Packed) -> _native.Program:
+    lowering = _Lowering(isa, plan.layout, packed)
+    program = lowering.emitter.program
+    # Only what reaches the cache matters in a row whose outputs nobody wants. That spares
+    # most of a prompt the head and nearly all of the last layer.
+    for_every_row = set(ancestry(each for value in plan.values for each in _cached(value)))
+    outputs: dict[Value, list[Slot]] = defaultdict(list)
+    for name, value in plan.outputs.items():
+        outputs[value].append(program.output(name, value.size))
+    homes = {value: slots[0] for value, slots in outputs.items() if value not in for_every_row}
+    for linear, output in _made_in_place(plan).items():
+        if linear not in for_every_row:
+            homes[linear] = homes[output]
+    lowering.add(plan.values, outputs, homes, for_every_row)
+    return program
+
+
+def _lower_body(
+    body: Plan, operands: Sequence[Value], isa: _native.Isa, packed: _Packed
+) -> _native.Program:
+    if any(
+        isinstance(each.op, ops.Input | ops.Attention | ops.Shift | ops.Scan)
+        for each in body.values
+    ):
+        raise ValueError("a scan's body holds no input, attention, shift or scan")
+    result, state = body.outputs["result"], body.outputs["state"]
+    lowering = _Lowering(isa, Layout(()), packed)
+    state_port, *ports, result_port = (
+        lowering.emitter.port(each.size) for each in (state, *operands, result)
+    )
+    lowering.ports = [state_port, *ports]
+    values = ancestry([result, state])
+    if (maker := _maker(state)) and _overwrites_safely(maker, values):
+        state = maker
+    else:
+        values.append(state := apply("copy", state))
+    homes = {maker: result_port} if (maker := _maker(result)) else {}
+    lowering.add(values, {result: [result_port]}, homes | {state: state_port}, set(values))
+    return lowering.emitter.program
+
+
+def _maker(output: Value) -> Value | None:
+    """The value that a body's output is, views aside, if its op can write straight to a port."""
+    maker = _owner(output)
+    cannot = isinstance(maker.op, ops.Linear | ops.Experts | ops.Port | ops.Constant)
+    return None if cannot or maker.size != output.size else maker
+
+
+def _overwrites_safely(maker: Value, values: list[Value]) -> bool:
+    """Whether a body's new state can be computed straight over the old."""
+
+    def is_old(value: Value) -> bool:
+        return isinstance(op := _owner(value).op, ops.Port) and op.number == 0
+
+    later = values[values.index(maker) + 1 :]
+    if any(is_old(each) for value in later for each in (value, *value.operands)):
+        return False
+    # A map reads each element just before it writes it.
+    return all(
+        isinstance(maker.op, ops.Map) and each.size == maker.size
+        for each in maker.operands
+        if is_old(each)
+    )
 
 
 def _view_offset(value: Value) -> int | None:
@@ -34,7 +93,9 @@ def _owner(value: Value) -> Value:
 
 
 def _cached(value: Value) -> tuple[Value, ...]:
-    """The operands that the value's op writes to the cache."""
+    """What the value's op needs from every row, to keep the cache up to date."""
+    if isinstance(value.op, ops.Scan):
+        return (value,)
     if isinstance(value.op, ops.Attention):
         return value.operands[1:]
     return value.operands if isinstance(value.op, ops.Shift) else ()
@@ -55,186 +116,58 @@ def _made_in_place(plan: Plan) -> dict[Value, Value]:
     return places
 
 
-def _resized(slot: Slot, width: int, skip: int = 0) -> Slot:
-    return Slot(slot.space, slot.offset + skip, width)
-
-
-def _in_whole_panels(width: int) -> int:
-    return -(-width // _native.WIDEST_PANEL) * _native.WIDEST_PANEL
-
-
 class _Lowering:
-    def __init__(
-        self, plan: Plan, isa: _native.Isa, packed: Mapping[Matrix, _native.Matrix]
-    ) -> None:
-        self.program = _native.Program(isa, _native.Layout(*plan.layout))
+    def __init__(self, isa: _native.Isa, layout: Layout, packed: _Packed) -> None:
+        self.emitter = Emitter(isa, layout, packed)
+        self.ports: list[Slot] = []  # that a body may read
         self._isa = isa
         self._packed = packed
-        self._frame = Frame()
         self._slots: dict[Value, Slot] = {}
-        self._temporaries: list[Slot] = []  # of the op in hand
-        self._wanted_only = False  # likewise
 
-        # Only what reaches the cache matters in a row whose outputs nobody wants. That spares
-        # most of a prompt the head and nearly all of the last layer.
-        for_every_row = set(ancestry(port for value in plan.values for port in _cached(value)))
-        outputs: dict[Value, list[Slot]] = defaultdict(list)
-        for name, value in plan.outputs.items():
-            outputs[value].append(self.program.output(name, value.size))
-        in_place = _made_in_place(plan)
-        last_reader = {_owner(each): value for value in plan.values for each in value.operands}
-
-        for value in plan.values:
-            self._wanted_only = value not in for_every_row
-            copies = outputs.get(value, [])
-            if (offset := _view_offset(value)) is not None:
-                self._slots[value] = _resized(self._slot(value.operands[0]), value.size, offset)
+    def add(
+        self,
+        values: list[Value],
+        outputs: Mapping[Value, list[Slot]],
+        homes: Mapping[Value, Slot],
+        for_every_row: Container[Value],
+    ) -> None:
+        """A value is computed in its home if it has one, and copied to any other output."""
+        last_reader = {_owner(each): value for value in values for each in value.operands}
+        for value in values:
+            if isinstance(value.op, ops.Port):
+                self._slots[value] = self._port(value.op.number, value.size)
+            elif (offset := _view_offset(value)) is not None:
+                if not 0 <= offset <= value.operands[0].size - value.size:
+                    raise ValueError("a view lies outside its operand")
+                self._slots[value] = resized(self._slot(value.operands[0]), value.size, offset)
             elif not isinstance(value.op, ops.Constant):
-                if self._wanted_only and copies:
-                    self._slots[value] = copies.pop()
-                elif self._wanted_only and value in in_place:
-                    self._slots[value] = outputs[in_place[value]][-1]
-                else:
-                    self._slots[value] = self._allocate(value)
-                self._emit(value, self._slots[value])
-            for copy in copies:
-                self.program.map([self._slot(value)], [(_native.Function.copy, 0, 0)], copy, True)
+                self._slots[value] = homes.get(value) or self._allocate(value)
+                self._emit(value, wanted_only=value not in for_every_row)
+            for output in outputs.get(value, ()):
+                if (self._slot(value).space, self._slot(value).offset) != (output.space, 0):
+                    self.emitter.copy(self._slot(value), output, wanted_only=True)
+            for owner in {_owner(each) for each in value.operands}:
+                if last_reader[owner] is value:
+                    self.emitter.frame.free(self._slots[owner])
 
-            owners = {_owner(each) for each in value.operands}
-            dead = [each for each in owners if last_reader[each] is value and each in self._slots]
-            for slot in [*self._temporaries, *(self._slots[each] for each in dead)]:
-                self._frame.free(slot)
-            self._temporaries.clear()
+    def _emit(self, value: Value, wanted_only: bool) -> None:
+        operands, output = [self._slot(each) for each in value.operands], self._slots[value]
+        if not isinstance(value.op, ops.Scan):
+            self.emitter.emit(value, operands, output, wanted_only)
+            return
+        body = _lower_body(value.op.body, value.operands, self._isa, self._packed)
+        self.emitter.program.scan(body, value.op.state, operands, output)
+
+    def _port(self, number: int, size: int) -> Slot:
+        if not 0 <= number < len(self.ports) or self.ports[number].width != size:
+            raise ValueError("a port must stand for its scan's state or for one of its operands")
+        return self.ports[number]
 
     def _allocate(self, value: Value) -> Slot:
-        padded = _in_whole_panels(value.size) if isinstance(value.op, ops.Linear) else value.size
-        return _resized(self._frame.allocate(padded), value.size)
-
-    def _temporary(self, width: int) -> Slot:
-        self._temporaries.append(self._frame.allocate(width))
-        return self._temporaries[-1]
-
-    def _constant(self, array: ArrayLike) -> Slot:
-        return self.program.constant(np.ascontiguousarray(array, np.float32).ravel())
-
-    def _optional(self, array: ArrayLike | None) -> Slot | None:
-        return None if array is None else self._constant(array)
+        padded = in_whole_panels(value.size) if isinstance(value.op, ops.Linear) else value.size
+        return resized(self.emitter.frame.allocate(padded), value.size)
 
     def _slot(self, value: Value) -> Slot:
         if value not in self._slots and isinstance(value.op, ops.Constant):
-            self._slots[value] = self._constant(value.op.array)
+            self._slots[value] = self.emitter.constant(value.op.array)
         return self._slots[value]
-
-    def _gathered(self, source: Slot, indices: Sequence[int]) -> Slot:
-        result = self._temporary(len(indices))
-        self.program.gather(source, indices, result, self._wanted_only)
-        return result
-
-    def _broadcast(self, value: Value, shape: tuple[int, ...]) -> Slot:
-        """The kernels broadcast single numbers only."""
-        spread = np.broadcast_to(np.arange(value.size).reshape(value.shape), shape).ravel()
-        if value.size in (1, spread.size):
-            return self._slot(value)
-        if isinstance(value.op, ops.Constant):
-            return self._constant(value.op.array.ravel()[spread])
-        return self._gathered(self._slot(value), spread.tolist())
-
-    def _emit(self, value: Value, output: Slot) -> None:
-        program, wanted_only, op = self.program, self._wanted_only, value.op
-        if isinstance(op, ops.Map):
-            operands = [self._broadcast(each, value.shape) for each in value.operands]
-        else:
-            operands = [self._slot(each) for each in value.operands]
-        match op:
-            case ops.Input():
-                program.input(_native.Source[op.name], output, wanted_only)
-            case ops.Lookup():
-                program.lookup(self._packed[op.matrix], operands[0], output, wanted_only)
-            case ops.Linear():
-                self._emit_linear(op, operands[0], output)
-            case ops.Map():
-                code = [(_native.Function[name], args[0], args[-1]) for name, args in op.program]
-                program.map(operands, code, output, wanted_only)
-            case ops.Norm():
-                gain, bias = self._optional(op.gain), self._optional(op.bias)
-                size = value.shape[-1]
-                program.norm(
-                    operands[0], size, op.centred, op.epsilon, gain, bias, output, wanted_only
-                )
-            case ops.Experts():
-                self._emit_experts(op, operands[0], operands[1], output)
-            case ops.Softmax():
-                program.softmax(operands[0], value.shape[-1], output, wanted_only)
-            case ops.TopK():
-                program.top_k(operands[0], op.indices, output, wanted_only)
-            case ops.Hash():
-                program.hash(operands, op.multipliers, op.modulus, output, wanted_only)
-            case ops.Shift():
-                bits = np.full(value.size, -1 if value.is_integer else 0, np.int32)
-                initial = self._constant(bits.view(np.float32))
-                program.remember(op.channel, None, operands[0])
-                program.shift(op.channel, op.distance, initial, output, wanted_only)
-            case ops.Rope():
-                heads, cos, sin = operands
-                program.rope(heads, value.shape[1], op.adjacent, cos, sin, output, wanted_only)
-            case ops.Attention():
-                queries, keys, values = operands
-                program.remember(op.channel, keys, values)
-                program.attention(
-                    op.channel, queries, op.scale, op.window or 0, output, wanted_only
-                )
-            case ops.Take():
-                program.gather(operands[0], list(op.indices), output, wanted_only)
-            case ops.Constant() | ops.Reshape():
-                raise AssertionError("these need no instruction")
-            case _:
-                assert_never(op)
-
-    def _rounded_for(self, matrix: Matrix, source: Slot) -> Slot:
-        if isinstance(matrix, Floats):
-            return source
-        target = _native.Format.int8 if isinstance(matrix, Int8) else _native.Format.ternary
-        rounded = self._temporary(self._isa.rounded_width(target, source.width))
-        self.program.round(target, source, rounded, self._wanted_only)
-        return rounded
-
-    def _emit_experts(self, op: ops.Experts, source: Slot, choices: Slot, output: Slot) -> None:
-        rows, columns = op.matrices[0].shape
-        inputs = [
-            self._rounded_for(op.matrices[0], _resized(source, columns, start))
-            for start in range(0, source.width, columns)
-        ]
-        padding = [(0, 0), (0, _in_whole_panels(rows) - rows)]
-        self.program.experts(
-            [self._packed[matrix] for matrix in op.matrices],
-            choices,
-            inputs * (choices.width // len(inputs)),
-            None if op.biases is None else self._constant(np.pad(op.biases, padding)),
-            output,
-            self._wanted_only,
-        )
-
-    def _emit_linear(self, op: ops.Linear, source: Slot, output: Slot) -> None:
-        kept = None
-        if isinstance(op.matrix, Int8) and op.matrix.kept_columns:
-            kept = self._gathered(source, op.matrix.kept_columns)
-            source = self._without(source, op.matrix.kept_columns)
-        source = self._rounded_for(op.matrix, source)
-        width = _in_whole_panels(output.width)
-        bias = None if op.bias is None else np.pad(op.bias, (0, width - output.width))
-        self.program.linear(
-            self._packed[op.matrix],
-            source,
-            kept,
-            self._optional(bias),
-            _resized(output, width),
-            self._wanted_only,
-        )
-
-    def _without(self, source: Slot, columns: Sequence[int]) -> Slot:
-        mask = np.ones(source.width)
-        mask[list(columns)] = 0
-        result = self._temporary(source.width)
-        code = [(_native.Function["multiply"], 0, 1)]
-        self.program.map([source, self._constant(mask)], code, result, self._wanted_only)
-        return result

@@ -1,0 +1,43 @@
+// How an attention weighs its keys, where that is more than a softmax of scaled products.
+#pragma once
+
+#include <vector>
+
+#include "runner/formula.h"
+#include "runner/step.h"
+
+namespace dunnock {
+
+// Constants [heads, queries, keys], by both positions. If `queries` is 0 they are [heads, keys], by
+// distance, and the last holds for all greater ones. One head may stand for all.
+struct ScoreTable {
+  Slot slot;
+  int heads, queries, keys;
+};
+
+// The formula's inputs are the scaled product, the query's terms, the key's terms, and an entry
+// of each table.
+class Scoring {
+ public:
+  Scoring(const std::vector<Instruction>& program, int terms, std::vector<ScoreTable> tables,
+          bool softmax);
+
+  int terms() const { return terms_; }
+  bool softmax() const { return softmax_; }
+  const std::vector<ScoreTable>& tables() const { return tables_; }
+  size_t scratch_floats() const { return formula_.scratch_floats(); }
+
+  // Throws unless the tables reach this row, and it sees nothing later than itself.
+  void check(const Row& row) const;
+  // `scores` are the query's, from its first position on.
+  void apply(const Step& step, const Attention& work, const Query& query, int head, float* scores,
+             float* scratch) const;
+
+ private:
+  Formula formula_;
+  int terms_;
+  std::vector<ScoreTable> tables_;
+  bool softmax_;
+};
+
+}  // namespace dunnock
