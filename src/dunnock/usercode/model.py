@@ -45,3 +45,5 @@ class UserModel:
     file: Path | None = None
     step: int | None = None
     loss: float | None = None
+    step_difference: float | None = None
+    """The largest gap between the logits of the module's step and `logits`, if it has a step."""

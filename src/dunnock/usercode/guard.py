@@ -1,0 +1,88 @@
+"""What surrounds every call into the user's code."""
+
+import contextlib
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dunnock.errors import DunnockError
+
+_LIBRARIES = tuple(
+    str(Path(folder).resolve())
+    for folder in (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
+)
+
+
+def is_users(file: str) -> bool:
+    """Whether a source file is neither Python's, nor an installed library's, nor Dunnock's."""
+    if file.startswith("<"):
+        return False
+    path = Path(file).resolve()
+    installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return not installed and not any(map(path.is_relative_to, _LIBRARIES))
+
+
+class _Output:
+    """Stands for `sys.stdout`. Only the threads that are in user code are sent elsewhere."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._threads: list[int] = []
+        self._real = sys.stdout
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr if threading.get_ident() in self._threads else self._real, name)
+
+    @contextlib.contextmanager
+    def diverted(self) -> Iterator[None]:
+        with self._lock:
+            if sys.stdout is not self:  # type: ignore[comparison-overlap]
+                self._real, sys.stdout = sys.stdout, self
+            self._threads.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._threads.remove(threading.get_ident())
+                if not self._threads and sys.stdout is self:  # type: ignore[comparison-overlap]
+                    sys.stdout = self._real
+
+
+_OUTPUT = _Output()
+
+
+@contextlib.contextmanager
+def user_code(doing: str = "Running the model") -> Iterator[None]:
+    """Sends prints to standard error, and turns an exception into one that shows its line."""
+    with _OUTPUT.diverted():
+        try:
+            yield
+        except DunnockError:
+            raise
+        except Exception as error:
+            raise DunnockError(f"{doing} failed: {described(error)}") from error
+
+
+def described(error: BaseException) -> str:
+    """The error, and the innermost line of the user's that led to it."""
+    if isinstance(error, DunnockError):
+        return str(error)
+    if isinstance(error, SyntaxError) and error.filename:
+        place = _place(error.filename, error.lineno, error.text)
+        return f"{type(error).__name__}: {error.msg}{place}"
+    text = f"{type(error).__name__}: {str(error).strip()[:400]}".removesuffix(": ")
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        text += f". Install the library that provides {error.name.partition('.')[0]}."
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if is_users(frame.filename)]
+    # An installed model has no line of the user's. Its own is the next best.
+    own = own or [frame for frame in frames if "modeling_" in Path(frame.filename).name]
+    return text + (_place(own[-1].filename, own[-1].lineno, own[-1].line) if own else "")
+
+
+def _place(file: str, line: int | None, text: str | None) -> str:
+    return f"\n  {file}, line {line}\n    {(text or '').strip()}".rstrip()

@@ -1,0 +1,192 @@
+"""Importing the user's files, apart from every other project, and as often as settings change."""
+
+import ast
+import builtins
+import contextlib
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from dunnock.errors import DunnockError
+from dunnock.usercode.execution import Execution, File
+from dunnock.usercode.guard import is_users, user_code
+from dunnock.usercode.rewriting import SETTING, UNCOMPILED, uncompiled
+from dunnock.usercode.scripts import Source
+
+_ROOT_MARKS = (".git", "pyproject.toml", "setup.py", "requirements.txt", "README.md")
+_LEVELS_ABOVE = 3
+_IMPORTS = threading.RLock()  # sys.path and sys.modules are the whole process's
+
+
+class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, code: str) -> None:
+        place, colon, entry = code.rpartition(":")
+        if not colon or not all(map(str.isidentifier, entry.split("."))):
+            place, entry = code, ""
+        self.place, self.entry = place, entry or None
+        self.file, self._name, self.folders = _locate(place)
+        self.files: dict[Path, File] = {}
+        self.modules: dict[str, ModuleType] = {}
+        self.execution = Execution(lambda name, value, is_derived: value, [])
+        self._entered = self._is_loaded = False
+
+    @property
+    def root(self) -> Path:
+        """The folder from which the main file has the name that it has here."""
+        path = Path(self.main.__file__ or "").absolute()
+        return path.parents[self.main.__name__.count(".") + (path.stem == "__init__")]
+
+    def load(self, ask: Callable[[str, Any, bool], Any]) -> None:
+        """`ask` gives each constant its value. The files run again if any has changed."""
+        if self._is_loaded and self.execution.would_repeat(ask):
+            return
+        self.modules, self.execution, self._is_loaded = {}, Execution(ask, self.folders), False
+        with user_code(f"Importing {self.place}"), self.entered():
+            self.main = importlib.import_module(self._name)
+        self._is_loaded = True
+
+    def source(self) -> Source:
+        return Source(each for file in self.files.values() for each in file.source.statements)
+
+    def tree_of(self, definition: Any) -> ast.stmt | None:
+        """The source of a class or function of the project's."""
+        file = getattr(self.modules.get(definition.__module__), "__file__", None)
+        statements = self.files[Path(file)].source.statements if file else []
+        named = (each for each in statements if getattr(each, "name", "") == definition.__name__)
+        return [None, *named][-1]
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Within this, and only here, `import config` means this project's."""
+        with _IMPORTS:
+            if self._entered:
+                yield
+                return
+            hidden = {name: sys.modules.pop(name) for name in self._rivals()}
+            before = set(sys.modules)
+            saved = sys.path, sys.argv, sys.dont_write_bytecode
+            sys.path = [*map(str, self.folders), *sys.path]
+            sys.argv, sys.dont_write_bytecode = [self.place], True
+            sys.modules.update(self.modules)
+            sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), self)
+            self._entered = True
+            try:
+                yield
+            finally:
+                self._entered = False
+                sys.meta_path.remove(self)
+                own = [name for name in sys.modules.keys() - before if _is_own(sys.modules[name])]
+                self.modules = {name: sys.modules.pop(name) for name in own}
+                sys.modules.update(hidden)
+                # The code may have added folders, which it may need again.
+                added = [Path(each) for each in sys.path if each not in saved[0]]
+                self.folders = list(dict.fromkeys([*added, *self.folders]))
+                sys.path, sys.argv, sys.dont_write_bytecode = saved
+
+    def _rivals(self) -> list[str]:
+        """Modules that the caller has imported under names that this project has too."""
+        names = {name.removesuffix(".py") for each in self.folders for name in _listing(each)}
+        names = (names | self.modules.keys()) - {"__main__"}
+        rivals = (name for name in list(sys.modules) if name.partition(".")[0] in names)
+        return [name for name in rivals if _is_own(sys.modules[name])]
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name == self._name and self.file:
+            return importlib.util.spec_from_file_location(name, self.file, loader=self)
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if not spec or not (spec.origin or "").endswith(".py") or not is_users(spec.origin or ""):
+            return None
+        spec.loader = self
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        path = Path(module.__file__ or "")
+        if path not in self.files:
+            self.files[path] = File(path, self.entry if module.__name__ == self._name else None)
+        module.__dict__["__builtins__"] = vars(builtins) | {
+            SETTING: self.execution.ask,
+            UNCOMPILED: uncompiled,
+            "__import__": self._import,
+            "open": self.execution.open,
+            "input": self.execution.refuse_input,
+        }
+        self.execution.run(self.files[path], module)
+
+    def _import(self, name: str, *arguments: Any, **keywords: Any) -> ModuleType:
+        """An import inside a function may run long after loading."""
+        top = name.partition(".")[0]
+        if top in sys.modules and top not in self.modules and not any(arguments[3:]):
+            return __import__(name, *arguments, **keywords)
+        with self.entered():
+            return __import__(name, *arguments, **keywords)
+
+
+def _listing(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _is_own(module: object) -> bool:
+    fields = getattr(module, "__dict__", {})
+    if isinstance(fields.get("__loader__"), Project):
+        return True
+    spec = fields.get("__spec__")
+    if spec is None or spec.has_location:
+        return spec is not None and spec.origin.endswith(".py") and is_users(spec.origin)
+    # A folder without __init__.py. Listing its path would look up its parent, which may be gone.
+    return any(map(is_users, getattr(spec.submodule_search_locations, "_path", ())))
+
+
+def _locate(place: str) -> tuple[Path | None, str, list[Path]]:
+    """The file if one was named, the name to import, and the folders to import from."""
+    path = Path(os.path.abspath(os.path.expanduser(place)))
+    if path.is_dir() and (path / "__init__.py").is_file():
+        path /= "__init__.py"
+    if not path.is_file():
+        if path.suffix == ".py" or not all(map(str.isidentifier, place.split("."))):
+            raise DunnockError(
+                f"There is no file {place}. --code takes model.py, model.py:ClassOrFunction or "
+                "package.module:ClassOrFunction."
+            )
+        return None, place, [each for each in (Path.cwd(), Path.cwd() / "src") if each.is_dir()]
+    if path.suffix != ".py":
+        advice = " Run `jupyter nbconvert --to script` on it." if path.suffix == ".ipynb" else ""
+        raise DunnockError(f"--code takes a Python file, and {place} is not one.{advice}")
+    root = path.parent
+    for _ in range(File(path, None).relative_levels):
+        root = root.parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root = root.parent
+    parts = path.with_suffix("").relative_to(root).parts
+    parts = parts[:-1] if parts[-1] == "__init__" and len(parts) > 1 else parts
+    name = ".".join([*parts[:-1], parts[-1].replace(".", "_")])
+    if name in sys.stdlib_module_names or (name in sys.modules and not _is_own(sys.modules[name])):
+        name = f"users_{name}"
+    folders = [root, path.parent, *_up_to_project(path.parent)]
+    return path, name, list(dict.fromkeys(folders))
+
+
+def _up_to_project(folder: Path) -> list[Path]:
+    """`from src.layers import Block` works where scripts are started, at the project's top."""
+    folders = []
+    for each in (folder, *folder.parents[:_LEVELS_ABOVE]):
+        if each != folder and each in (Path.home(), Path(each.anchor)):
+            break
+        folders.append(each)
+        if any((each / mark).exists() for mark in _ROOT_MARKS) and each != folder:
+            break
+        if (each / ".git").exists():
+            break
+    return folders

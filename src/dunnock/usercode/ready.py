@@ -1,0 +1,131 @@
+"""Modules that need no building: a live one, and one that transformers loads."""
+
+import copy
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dunnock.checkpoints import hub, open_checkpoint
+from dunnock.errors import DunnockError, shown, suggestion
+from dunnock.usercode.building import Built
+from dunnock.usercode.guard import user_code
+from dunnock.usercode.weights import converted, in_float32
+
+_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+
+
+def from_live(module: torch.nn.Module) -> Built:
+    """A copy, so that the caller's module keeps its mode, type and device, and may train on."""
+    while isinstance(module, _WRAPPERS) or "_orig_mod" in module._modules:
+        module = module.get_submodule("module" if isinstance(module, _WRAPPERS) else "_orig_mod")
+    copies: dict[int, Any] = {}
+    for part in module.modules():
+        for each in (*part._parameters.values(), *part._buffers.values(), *vars(part).values()):
+            if isinstance(each, torch.Tensor) and id(each) not in copies:
+                if each.is_meta:
+                    raise DunnockError("The module is on the meta device. Load its weights first.")
+                tensor = converted(each)
+                tensor = tensor.clone() if tensor.data_ptr() == each.data_ptr() else tensor
+                is_parameter = isinstance(each, torch.nn.Parameter)
+                copies[id(each)] = torch.nn.Parameter(tensor, False) if is_parameter else tensor
+    with user_code("Copying the module"):
+        twin = in_float32(copy.deepcopy(module, copies))
+    make_plain(twin)
+    return Built(twin, tokenizer=vars(module).get("tokenizer"))
+
+
+def make_plain(module: Any) -> None:
+    """Has a transformers model keep no cache, and run its experts as ordinary PyTorch."""
+    transformers = sys.modules.get("transformers.modeling_utils")
+    for part in module.modules() if transformers else ():
+        if isinstance(part, transformers.PreTrainedModel):  # type: ignore[union-attr]
+            part.config.use_cache = False
+            if hasattr(part.config, "_experts_implementation"):
+                part.config._experts_implementation = "eager"
+            # SDPA leaves out a cap on the scores, and the other kernels are for GPUs.
+            is_capped = getattr(part.config, "attn_logit_softcapping", None)
+            if is_capped or part.config._attn_implementation != "sdpa":
+                part.config._attn_implementation = "eager"
+
+
+def from_transformers(
+    source: str | os.PathLike[str], settings: dict[str, object], trust_remote_code: bool
+) -> Built:
+    checkpoint = open_checkpoint(source, with_tokenizer=False)
+    folder, recorded = checkpoint.path.parent, checkpoint.settings
+    if "model_type" not in recorded and "auto_map" not in recorded:
+        raise DunnockError(
+            f"{checkpoint.path} is of no architecture that Dunnock knows. Name the file that "
+            "defines it, with --code model.py."
+        )
+    kind = shown(recorded.get("model_type"))
+    try:
+        import transformers
+    except ImportError:
+        raise DunnockError(
+            f"A model of type {kind} runs through transformers. Run `pip install 'dunnock[torch]'`."
+        ) from None
+    brings_code = "AutoModelForCausalLM" in (recorded.get("auto_map") or {})
+    is_known = recorded.get("model_type") in transformers.CONFIG_MAPPING
+    if not is_known and not (brings_code and trust_remote_code):
+        raise DunnockError(
+            f"{source} is of type {kind}, and brings its own code. If you trust that code, pass "
+            "--trust-remote-code to run it."
+            if brings_code
+            else f"{source} is of type {kind}, which transformers {transformers.__version__} does "
+            "not know. Upgrade transformers, or name the model's code with --code model.py."
+        )
+    runs_code = brings_code and trust_remote_code
+    # Dunnock fetches no code from the hub, so transformers is left to do that.
+    place = str(
+        source if runs_code and isinstance(source, str) and hub.is_hub_name(source) else folder
+    )
+    with user_code(f"Loading {source} with transformers"):
+        config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=runs_code)
+        for name, value in settings.items():
+            if not hasattr(config, name):
+                hint = suggestion(name, config.to_dict())
+                raise DunnockError(f"This model has no setting {shown(name)}.{hint}")
+            setattr(config, name, value)
+        module, report = _loaded(transformers, place, config, runs_code)
+    if lacking := sorted(report["missing_keys"]):
+        raise DunnockError(
+            f"{checkpoint.path} lacks {', '.join(lacking[:4])}, so it is not a whole "
+            f"{type(module).__name__}. Name a causal language model, saved with its head."
+        )
+    spare = sorted(report["unexpected_keys"])
+    notes = [f"The module has no place for {', '.join(spare[:4])}, so they were left out."]
+    make_plain(module)
+    code = Path(sys.modules[type(module).__module__].__file__ or "")
+    sources = [folder / "config.json", code]
+    sources += [*folder.glob("*.py"), *code.parent.glob("*.py")] if runs_code else []
+    return Built(
+        in_float32(module),
+        recorded=config.get_text_config().to_dict(),
+        assumptions=tuple(notes if spare else ()),
+        sources=tuple(dict.fromkeys(sources)),
+        file=checkpoint.path,
+    )
+
+
+def _loaded(transformers: Any, place: str, config: Any, runs_code: bool) -> Any:
+    """Quietly, since what matters in its report is said afterwards."""
+    logging = transformers.utils.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            place,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=runs_code,
+            output_loading_info=True,
+        )
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

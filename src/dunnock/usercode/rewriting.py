@@ -1,0 +1,118 @@
+"""Changes made to the user's source as it is imported. The files themselves are never touched.
+
+The code is moved to the CPU and to float32, is not compiled, and asks for each of its constants,
+so that whatever is derived from a constant follows it.
+"""
+
+import ast
+import re
+from typing import Any
+
+from dunnock.usercode.names import is_config
+
+SETTING = "__dunnock_setting__"  # (name, value, is_derived) to the value to use
+UNCOMPILED = "__dunnock_uncompiled__"
+
+_ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
+_COMPILERS = {"torch.compile", "torch.jit.script", "torch.jit.script_method", "jit.script"}
+_NARROW = {"torch.bfloat16", "torch.float16", "torch.half"}
+
+
+def uncompiled(target: Any = None, *_: object, **__: object) -> Any:
+    return uncompiled if target is None else target
+
+
+def rewrite(tree: ast.Module) -> ast.Module:
+    tree = _Portable().visit(tree)
+    _ask_in(tree.body)
+    return ast.fix_missing_locations(tree)
+
+
+class _Portable(ast.NodeTransformer):
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        if isinstance(node.value, str) and _ACCELERATOR.fullmatch(node.value):
+            node.value = "cpu"
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        """`device == "cuda"` must be false, and `x.dtype == torch.bfloat16` as true as it was."""
+        strings = [
+            (each, each.value)
+            for each in ast.walk(node)
+            if isinstance(each, ast.Constant) and isinstance(each.value, str)
+        ]
+        self.generic_visit(node)
+        for each, value in strings:
+            each.value = value
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        name = ast.unparse(node) if isinstance(node.value, ast.Name | ast.Attribute) else ""
+        if name in _COMPILERS:
+            return ast.copy_location(ast.Name(UNCOMPILED, ast.Load()), node)
+        if name == "torch.jit.ScriptModule":
+            node.value, node.attr = ast.Attribute(ast.Name("torch", ast.Load()), "nn"), "Module"
+            node.value.ctx = ast.Load()
+        if name in _NARROW:
+            node.attr = "float32"
+        return self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        called = getattr(node.func, "attr", getattr(node.func, "id", ""))
+        if called == "startswith":
+            return node
+        if called == "autocast" and len(node.args) < 2:
+            others = [each for each in node.keywords if each.arg != "enabled"]
+            if "cuda.amp" not in ast.unparse(node.func) or not node.args:
+                node.keywords = [*others, ast.keyword("enabled", ast.Constant(False))]
+            return node
+        if isinstance(node.func, ast.Attribute):
+            if called == "cuda":
+                node.func.attr, node.args, node.keywords = "cpu", [], []
+            elif called in ("half", "bfloat16") and not node.args:
+                node.func.attr = "float"
+        return self.generic_visit(node)
+
+
+def _ask_in(body: list[ast.stmt], *, in_constructor: bool = False) -> None:
+    for statement in body:
+        match statement:
+            case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
+                if isinstance(target, ast.Name) and not in_constructor:
+                    statement.value = _asking(target.id, value)
+                elif isinstance(target, ast.Attribute) and not _names_in(value) - {"self"}:
+                    statement.value = _asking(target.attr, value)
+            case ast.If(_, then, otherwise):
+                _ask_in([*then, *otherwise], in_constructor=in_constructor)
+            case ast.ClassDef(name, bases) if is_config(name) and not bases:
+                # A dataclass's fields are asked for as its constructor's arguments.
+                if not statement.decorator_list:
+                    _ask_in(statement.body)
+                elif not any(isinstance(each, ast.AnnAssign) for each in statement.body):
+                    _ask_in(statement.body)
+            case ast.FunctionDef("__init__"):
+                _ask_in(statement.body, in_constructor=True)
+
+
+def _names_in(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def _asking(name: str, value: ast.expr) -> ast.expr:
+    if isinstance(value, ast.Dict):
+        value.values = [
+            _asking(key.value, each)
+            if isinstance(key, ast.Constant) and isinstance(key.value, str)
+            else each
+            for key, each in zip(value.keys, value.values, strict=True)
+        ]
+        return value
+    if isinstance(value, ast.Call) and value.keywords:
+        called = ast.unparse(value.func).rpartition(".")[2]
+        if called in ("dict", "SimpleNamespace", "Namespace") or is_config(called):
+            for keyword in value.keywords:
+                if keyword.arg:
+                    keyword.value = _asking(keyword.arg, keyword.value)
+            return value
+    arguments = [ast.Constant(name), value, ast.Constant(bool(_names_in(value)))]
+    return ast.copy_location(ast.Call(ast.Name(SETTING, ast.Load()), arguments, []), value)

@@ -1,0 +1,152 @@
+"""The steps from what the user named to a module that can be called."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+
+import torch
+
+from dunnock.errors import DunnockError, shown
+from dunnock.options import Integer, checked
+from dunnock.usercode.building import Built, build
+from dunnock.usercode.calling import Prober, Way, agree
+from dunnock.usercode.context import checked_context, stated_context
+from dunnock.usercode.conventions import Call
+from dunnock.usercode.guard import user_code
+from dunnock.usercode.missing import MissingLibraryError
+from dunnock.usercode.model import Stepper, UserModel
+from dunnock.usercode.ready import from_live, from_transformers, make_plain
+from dunnock.usercode.settings import Origin
+from dunnock.usercode.stepping import find_stepper, looped
+
+_WRAPPER = """Have a function return it inside a module like this, and name that with --code:
+
+    class Logits(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, ids):  # [1, T] to [1, T, vocabulary]
+            return self.model(ids, ...)"""
+
+
+def stand(
+    source: str | os.PathLike[str] | torch.nn.Module,
+    *,
+    code: str | None,
+    settings: Mapping[str, object],
+    trust_remote_code: bool = False,
+    vocabulary: Callable[[], int | None] = lambda: None,
+) -> UserModel:
+    """`vocabulary` gives the tokenizer's size, and is called only if nothing else says it."""
+    context = None
+    if "context" in settings:
+        context = checked("The setting context", Integer(1, 1 << 24), settings["context"])
+    others = {name: value for name, value in settings.items() if name != "context"}
+    # The caller's random numbers, and its mode, stay as they were.
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of settings and calls that are only being tried
+        if isinstance(source, torch.nn.Module):
+            if code is not None or others:
+                extra = "code" if code is not None else f"setting {shown(next(iter(others)))}"
+                raise DunnockError(f"A live module is already built, so it takes no {extra}.")
+            built = from_live(source)
+        elif code is None:
+            built = from_transformers(source, others, trust_remote_code)
+        elif isinstance(code, str | os.PathLike) and code != "":
+            built = build(source, os.fspath(code), settings, vocabulary)
+            make_plain(built.module)
+        else:
+            raise DunnockError(f'code must be such as "model.py:GPT", not {shown(code)}.')
+        return _examined(built, context)
+
+
+def _examined(built: Built, given_context: int | None) -> UserModel:
+    module, notes = built.module, list(built.assumptions)
+    values = {name: each.value for name, each in built.answers.items()}
+    sure = {k: v for k, v in values.items() if built.answers[k].origin is not Origin.DEFAULT}
+    stated = stated_context(module, sure, built.recorded, values)
+    prober = Prober(module, min(filter(None, (given_context, stated)), default=None))
+    with torch.inference_mode():
+        way = prober.best_way()
+        stepper, gap = find_stepper(prober, way, given_context or stated) if way else (None, None)
+        if not (way and way.sees_past) and not stepper and (recurrence := looped(prober)):
+            way, stepper = recurrence.as_way(), Stepper(recurrence.initial, recurrence.step)
+        if way is None:
+            raise _uncallable(prober)
+        context, about_context = checked_context(
+            prober,
+            way,
+            given_context or stated,
+            is_given=given_context is not None,
+            is_recurrent=stepper is not None or _has_recurrent_layers(module),
+        )
+        shortest = prober.shortest(way)
+        logits, rows, about_calls = _independent(prober, way, max(shortest, min(6, context or 6)))
+    if gap is not None and stepper is None:
+        notes.append(
+            f"The model's step method differs from its forward by up to {gap:.2g} in the logits, "
+            "so only forward is used."
+        )
+    return UserModel(
+        module,
+        type(module).__name__,
+        logits,
+        way.reading.all_positions,
+        rows,
+        context,
+        stepper,
+        shortest,
+        built.tokenizer,
+        {k: v for k, v in values.items() if isinstance(v, int | float | str | None)},
+        (*notes, *about_calls, *about_context),
+        built.sources,
+        built.file,
+        built.step,
+        built.loss,
+        step_difference=gap,
+    )
+
+
+def _has_recurrent_layers(module: torch.nn.Module) -> bool:
+    recurrent = any(isinstance(each, torch.nn.RNNBase) for each in module.modules())
+    return recurrent and not any("att" in name.lower() for name, _ in module.named_modules())
+
+
+def _independent(
+    prober: Prober, way: Way, length: int
+) -> tuple[Callable[[torch.Tensor], torch.Tensor], int, list[str]]:
+    """A function whose result does not depend on earlier calls, and its number of rows."""
+    notes = [way.reading.note] if way.reading.note else []
+    if isinstance(way.call, Call) and way.call.masks:
+        notes.append(f"The module is causal only when given {way.call.masks}, so that is passed.")
+    ids = prober.ids(length)
+    first = prober.run(way, ids).clone()
+    try:
+        with user_code():
+            way(prober.ids(length, seed=2))
+            remembers = not agree(first, way(ids), 1e-6)
+    except DunnockError:
+        remembers = True
+    if remembers and not agree(first, prober.run(way, ids), 1e-6):
+        notes.append("The module gives other logits each time, even in eval mode. Is dropout on?")
+    prober.snapshot.restore()
+    snapshot = prober.snapshot if remembers else None
+
+    def logits(ids: torch.Tensor) -> torch.Tensor:
+        if snapshot:
+            snapshot.restore()
+        with user_code():
+            return way(ids)
+
+    return logits, first.shape[1], notes
+
+
+def _uncallable(prober: Prober) -> DunnockError:
+    name = type(prober.module).__name__
+    if lacking := [each for each in prober.errors if isinstance(each, MissingLibraryError)]:
+        return lacking[0]
+    problem = f"{name} returns nothing shaped like logits, one for each token of its vocabulary."
+    if prober.errors and not prober.has_run:
+        problem = str(prober.errors[0])
+    return DunnockError(f"{problem}\nIf {name} must be called in a way of its own: {_WRAPPER}")

@@ -1,0 +1,171 @@
+"""A module's own way to run one token over carried state."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from dunnock.errors import DunnockError
+from dunnock.usercode.calling import Prober, Reading, Way, agree, difference
+from dunnock.usercode.conventions import (
+    POSITION,
+    STATE,
+    Call,
+    calls,
+    initial_states,
+    layouts,
+    parameters_after_ids,
+)
+from dunnock.usercode.guard import user_code
+from dunnock.usercode.model import Stepper
+
+_STEPS = ("step", "forward_step", "decode_step", "forward_one", "forward_token", "recurrent_step")
+_LENGTH = 12
+_TOLERANCE = 2e-3  # of the largest logit: a parallel form and a recurrence round differently
+
+
+class _Recurrence:
+    """One guess at it: a call, the arguments that carry the state, and the state to start from."""
+
+    def __init__(self, prober: Prober, call: Call, names: list[str], start: list[Any]) -> None:
+        self._call, self._names = call, names
+        self._leaves, self._tree = pytree.tree_flatten(start)
+        self._shapes = [each.shape for each in self._leaves if torch.is_tensor(each)]
+        parameters = parameters_after_ids(call.function)
+        self._positions = [each.name for each in parameters if POSITION.fullmatch(each.name)]
+        ids, state = prober.ids(1), self.initial()
+        result = prober.run(self._called, ids, state, 0)
+        reading = prober.reading(result, 1)
+        if reading is None or not self._shapes:
+            raise DunnockError("It is no step.")
+        self.reading: Reading = reading
+        # The new state follows the logits, or else the old one has been written to.
+        self._returned = _state_keys(result, reading, len(names))
+
+    def initial(self) -> list[torch.Tensor]:
+        return [each.clone() for each in self._leaves if torch.is_tensor(each)]
+
+    def _arguments(self, state: list[torch.Tensor]) -> Any:
+        tensors = iter(state)
+        leaves = [next(tensors) if torch.is_tensor(each) else each for each in self._leaves]
+        return pytree.tree_unflatten(leaves, self._tree)
+
+    def _called(self, ids: torch.Tensor, state: list[torch.Tensor], position: int) -> Any:
+        return self._passed(ids, self._arguments(state), position)
+
+    def _passed(self, ids: torch.Tensor, arguments: Any, position: int) -> Any:
+        named = dict(zip(self._names, arguments, strict=True))
+        return self._call(ids, **named, **dict.fromkeys(self._positions, position))
+
+    def step(
+        self, ids: torch.Tensor, state: list[torch.Tensor], position: int
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        arguments = self._arguments(state)
+        with user_code():
+            result = self._passed(ids, arguments, position)
+            new = _picked(result, self._returned) if self._returned else arguments
+            tensors = [each for each in pytree.tree_leaves(new) if torch.is_tensor(each)]
+            if [each.shape for each in tensors] != self._shapes:
+                raise DunnockError("The model's state changed its shape. Use --backend module.")
+            return self.reading.of(result), tensors
+
+    def logits(self, ids: torch.Tensor) -> torch.Tensor:
+        state, rows = self.initial(), []
+        for position in range(ids.shape[1]):
+            row, state = self.step(ids[:, position : position + 1], state, position)
+            rows.append(row)
+        return torch.cat(rows)
+
+    def as_way(self) -> Way:
+        width = self.logits(torch.zeros(1, 1, dtype=torch.long)).shape[1]
+        return Way(self.logits, Reading((), width, is_transposed=False, all_positions=True))
+
+
+def _state_keys(result: Any, reading: Reading, count: int) -> list[Any]:
+    if not reading.path:
+        return []
+    if isinstance(result, tuple | list):
+        keys = [index for index, each in enumerate(result) if _holds_state(each)]
+        fields = getattr(result, "_fields", range(len(result)))
+        return [index for index in keys if fields[index] != reading.path[0]][:count]
+    parts = result if isinstance(result, dict) else getattr(result, "__dict__", {})
+    return [key for key in parts if STATE.fullmatch(str(key)) and _holds_state(parts[key])][:count]
+
+
+def _holds_state(value: object) -> bool:
+    return any(torch.is_tensor(each) and each.dim() for each in pytree.tree_leaves(value))
+
+
+def _picked(result: Any, keys: list[Any]) -> list[Any]:
+    parts = result if isinstance(result, tuple | list | dict) else vars(result)
+    return [parts[key] for key in keys]
+
+
+def _recurrences(prober: Prober, function: Any) -> Iterator[_Recurrence]:
+    module, parameters = prober.module, parameters_after_ids(function)
+    names = [each.name for each in parameters if STATE.fullmatch(each.name) or each.name == "c"]
+    names = [name for name in names if not name.startswith(("use_", "return_", "output_"))]
+    if not names:
+        return
+    for layout in layouts(module):
+        call = next(calls(module, function, layout))
+        for make in _starts(prober, call, names):
+            with contextlib.suppress(DunnockError):
+                start = prober.run(make)
+                start = [start] if len(names) == 1 else list(start or ())
+                if len(start) == len(names):
+                    yield _Recurrence(prober, call, names, start)
+
+
+def _starts(prober: Prober, call: Call, names: list[str]) -> Iterator[Callable[[], Any]]:
+    """What the module offers, and then zeros in the shape of any state that it returns."""
+    yield from initial_states(prober.module)
+
+    def zeros(result: Any) -> Any:
+        reading = prober.reading(result, 1)
+        state = _picked(result, _state_keys(result, reading, len(names))) if reading else []
+        state = pytree.tree_map_only(torch.Tensor, torch.zeros_like, state)
+        return state[0] if len(names) == 1 else state
+
+    ids = prober.ids(1)
+    yield lambda: zeros(call(ids, **dict.fromkeys(names)))
+    for function in (getattr(prober.module, "forward_with_states", None), prober.module):
+        if function is not None and function != call.function:
+            yield lambda function=function: zeros(function(ids))  # type: ignore[misc]
+
+
+def find_stepper(
+    prober: Prober, logits: Callable[[torch.Tensor], torch.Tensor], context: int | None
+) -> tuple[Stepper | None, float | None]:
+    """One that agrees with `logits`; and how far a `step` method is from them, if there is one."""
+    module = prober.module
+    methods = [each for name in _STEPS if callable(each := getattr(module, name, None))]
+    ids = prober.ids(min(_LENGTH, context or _LENGTH), seed=1)
+    expected, gaps = None, []
+    for function in (*methods, module):
+        for recurrence in _recurrences(prober, function):
+            with contextlib.suppress(DunnockError):
+                expected = prober.run(logits, ids) if expected is None else expected
+                stepped = prober.run(recurrence.logits, ids)[-len(expected) :]
+                if stepped.shape != expected.shape:
+                    continue
+                if agree(expected, stepped, _TOLERANCE):
+                    return Stepper(recurrence.initial, recurrence.step), difference(
+                        expected, stepped
+                    )
+                gaps += [difference(expected, stepped)] if function is not module else []
+    return None, min(gaps, default=None)
+
+
+def looped(prober: Prober) -> _Recurrence | None:
+    """For a module that only ever takes one token."""
+    methods = [each for name in _STEPS if callable(each := getattr(prober.module, name, None))]
+    found = (_recurrences(prober, function) for function in (prober.module, *methods))
+    for recurrence in itertools.chain.from_iterable(found):
+        with contextlib.suppress(DunnockError):
+            prober.run(recurrence.logits, prober.ids(3))
+            return recurrence
+    return None
