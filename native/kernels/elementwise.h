@@ -72,9 +72,13 @@ inline void elementwise(Function function, const float* a, const float* b, const
 inline void spread(const Spread& shape, const float* input, int start, int count, float* output) {
   const auto [width, cycles, block, repeat] = shape;
   const float* const end = output + count;
-  int copy = start % repeat, element = start / repeat % block, cycle = start / repeat / block;
-  int first = cycle / cycles * block % width;  // of the block in hand
-  cycle %= cycles;
+  int first = 0, cycle = 0, element = 0, copy = 0;  // where `start` lies, on each of the four axes
+  if (start > 0) {
+    copy = start % repeat, start /= repeat;
+    element = start % block, start /= block;
+    cycle = start % cycles, start /= cycles;
+    first = start * block % width;
+  }
   while (output < end) {
     if (repeat == 1) {
       const int run = smaller<int>(block - element, end - output);

@@ -78,8 +78,7 @@ struct Query {
   int begin, end;      // the positions that it sees
 };
 
-// Changes scaled products before they become weights. `scores[0]` is for the query's first
-// position.
+// Changes a query's scaled products, given from its first position on, before they become weights.
 struct Rescoring {
   int terms;     // the last elements of queries and keys, which stay out of their product
   bool softmax;  // if not, the scores are the weights

@@ -19,10 +19,15 @@ class Op {
   virtual Needs needs() const = 0;
 };
 
+// An elementwise pass costs about this many multiply-adds of a matrix product per element.
+constexpr double kWorkPerElement = 6;
+
 // Works on one row, alone. A run of these goes through each row in turn while it is in cache.
 class RowOp : public Op {
  public:
   virtual void run(Step& step, int row, float* scratch) const = 0;
+  // When a step has just one row, the other threads are free to help with it.
+  virtual void run_only_row(Step& step) const { run(step, 0, step.scratch[0].data()); }
   // Roughly as many multiply-adds as take the same time.
   virtual double work() const = 0;
 };

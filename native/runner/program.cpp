@@ -113,20 +113,23 @@ size_t Program::scratch_floats(int most_visible) const {
 
 void Program::run_row_ops(const Stage& stage, Step& step) {
   const int wanted = step.rows.count(true), rows = step.rows.count(stage.work_per_row == 0);
-  const auto run_rows = [&](int first, int end, int thread) {
-    float* scratch = step.scratch[thread].data();
-    for (int row = first; row < end; ++row) {
-      for (const auto& [op, wanted_only] : stage.row_ops) {
-        if (row < wanted || !wanted_only) op->run(step, row, scratch);
-      }
+  if (rows == 1) {
+    for (const auto& [op, wanted_only] : stage.row_ops) {
+      if (wanted || !wanted_only) op->run_only_row(step);
     }
-  };
-  if (rows <= 1) return run_rows(0, rows, 0);
+    return;
+  }
   const int threads =
       step.threads_for(rows * stage.work_per_row + wanted * stage.work_per_wanted_row);
   const int tasks = std::min(rows, threads * kTasksPerThread);
   step.pool.run(threads, tasks, [&](int task, int thread) {
-    run_rows(int(1LL * rows * task / tasks), int(1LL * rows * (task + 1) / tasks), thread);
+    float* scratch = step.scratch[thread].data();
+    const int end = int(1LL * rows * (task + 1) / tasks);
+    for (int row = int(1LL * rows * task / tasks); row < end; ++row) {
+      for (const auto& [op, wanted_only] : stage.row_ops) {
+        if (row < wanted || !wanted_only) op->run(step, row, scratch);
+      }
+    }
   });
 }
 

@@ -7,11 +7,29 @@
 #include <tuple>
 
 #include "require.h"
-#include "runner/function_op.h"
 
 namespace dunnock {
 
 namespace {
+
+// A row op made of a function of (step, row, scratch).
+template <class Body>
+std::unique_ptr<RowOp> row_op(Needs needs, double elements, Body run) {
+  class FunctionOp : public RowOp {
+   public:
+    FunctionOp(Needs needs, double work, Body run)
+        : run_(std::move(run)), needs_(std::move(needs)), work_(work) {}
+    Needs needs() const override { return needs_; }
+    double work() const override { return work_; }
+    void run(Step& step, int row, float* scratch) const override { run_(step, row, scratch); }
+
+   private:
+    Body run_;
+    Needs needs_;
+    double work_;
+  };
+  return std::make_unique<FunctionOp>(std::move(needs), elements * kWorkPerElement, std::move(run));
+}
 
 // Evenly spaced indices.
 struct Run {

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dunnock
-from dunnock.engine import Feed, Job, pages_for
 from support.models import random_ids, save_random
+from support.steps import feeding, finish
 
 # Wide enough that every kind of op is shared between threads, and odd in every size.
 CONFIG = {"hidden_size": 150, "intermediate_size": 410, "head_dim": 26, "vocab_size": 509}
@@ -28,30 +28,6 @@ def load(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     save_random(folder, model_type, dtype=dtype, sliding_window=45, **CONFIG)
     return functools.partial(dunnock.load, folder, "bytes", bits=bits)
-
-
-def feeding(ids, cuts, wanted, results):
-    """A job that feeds `ids` in pieces, forking between them, and collects logits by position."""
-
-    def method(lease):
-        sequence = lease.start()
-        for stop in sorted({*cuts, len(ids)}):
-            count = min(wanted, stop - len(sequence.tokens))
-            feed = Feed(sequence, ids[len(sequence.tokens) : stop], count)
-            yield [feed]
-            results.update(enumerate(feed.output("logits"), stop - count))
-            parent, sequence = sequence, lease.fork(sequence)
-            yield [Feed(parent, [7], 0)]  # the parent goes its own way
-            lease.release(parent)
-
-    return Job(method, 2 * pages_for(len(ids) + 1), 2)
-
-
-def finish(scheduler, jobs):
-    for job in jobs:
-        scheduler.submit(job)
-    scheduler.drive(lambda: all(job.done for job in jobs))
-    assert [job.error for job in jobs] == [None] * len(jobs)
 
 
 def test_logits_are_bit_identical(isa, load):

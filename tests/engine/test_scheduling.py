@@ -12,23 +12,9 @@ import pytest
 
 import dunnock
 from support.models import random_ids, reference_greedy
+from support.steps import recorded_steps
 
 LONG = random_ids(100)
-
-
-def recorded_steps(model, before_step=lambda number: None):
-    """A list that gets, for each step, the (start, length) of each span."""
-    scheduler, steps = model._speaker.scheduler, []
-    run = scheduler._run
-
-    def recording(program, cache, spans):
-        steps.append([(start, len(tokens)) for tokens, start, *_ in spans])
-        outputs = run(program, cache, spans)
-        before_step(len(steps))
-        return outputs
-
-    scheduler._run = recording
-    return steps
 
 
 def pool(model):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from dunnock import plan
 from dunnock.backends.native import NativeBackend
 from dunnock.backends.numpy import NumpyBackend
-from dunnock.plan import passes
+from dunnock.plan import ops, passes
 from dunnock.plan.printing import describe
 from support.plans import fed, run
 
@@ -34,6 +34,31 @@ def test_a_gated_mlp_becomes_one_linear_and_one_map():
         "v7[9] = head(v6, matrix=float32[9, 6])",
         "logits = v7",
     ]
+
+
+def test_fusing_never_stores_a_matrix_twice():
+    first, second, third, tied = (matrix(4, 4, seed) for seed in range(4))
+    x = plan.lookup(tied, plan.token())
+    x += plan.linear(x, tied) + plan.linear(x, matrix(4, 4, 9))
+    for turn in range(3):
+        y = plan.linear(x, first) * plan.linear(x, second, np.full(4, turn, np.float32))
+        x = y + plan.linear(x, third) if turn else y
+    whole = plan.Plan({"out": x})
+    fused = passes.fuse_linears(whole)
+    matrices = {each for value in fused.values for each in ops.matrices_of(value.op)}
+    assert sorted(each.shape[0] for each in matrices) == [4, 4, 4, 8]
+    np.testing.assert_array_equal(run(fused, 4), run(whole, 4))
+
+
+def test_folding_computes_any_op_of_constants_but_keeps_integers():
+    weights = plan.softmax(plan.constant([[0, 0], [0, np.log(3)]])).reshape(-1)[1:]
+    index = plan.apply("to_int", plan.constant(1.5))
+    folded = passes.fold(plan.Plan({"out": plan.lookup(matrix(2, 3), index) * weights}))
+    kinds = [type(value.op).__name__ for value in folded.values]
+    assert kinds == ["Constant", "Map", "Lookup", "Constant", "Map"]
+    np.testing.assert_allclose(
+        run(folded, 1)[0], matrix(2, 3).parts[0][1] * [0.5, 0.25, 0.75], 1e-6
+    )
 
 
 STEPS = {
