@@ -19,7 +19,7 @@ VERSION_1 = Path(__file__).with_name("version-1.dunnock")
 
 
 def of_matrix(matrix):
-    return Stored(plan.Plan({"logits": plan.lookup(matrix, plan.token())}), 1, {})
+    return Stored(plan.Plan({"logits": plan.lookup(matrix, plan.position())}), 1, {})
 
 
 def assert_is_the_sample(stored):
@@ -42,9 +42,7 @@ def test_version_1_still_opens():
 
 def test_every_op_has_a_stored_form_that_a_sample_pins():
     assert set(forms.NAMES) == {*typing.get_args(ops.Op), ops.Head}
-    values = list(sample().plan.values)
-    values += [each for v in values if isinstance(v.op, ops.Scan) for each in v.op.body.values]
-    assert {type(each.op) for each in values} == set(forms.NAMES)
+    assert {type(each.op) for each in sample().plan.nested_values} == set(forms.NAMES)
 
 
 def test_it_is_plain_safetensors():

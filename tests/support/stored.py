@@ -85,7 +85,7 @@ def sample():
 
     x = value(ops.Lookup(embedding), [token], 8)
     x += value(ops.Lookup(floats(CONTEXT, 8)), [value(ops.Input("position"), [])], 8)
-    pair = value(ops.Hash((3, 2**40 + 1), 7), [token, value(ops.Shift(2, 1), [token])])
+    pair = value(ops.Hash((3, 2**30 + 1), 7), [token, value(ops.Shift(2, 1), [token])])
     x += value(ops.Lookup(brain), [pair], 8)
     x = value(ops.Norm(True, 1e-5, numbers(8) + 1, numbers(8, salt=2)), [x], 8)
     x += _attentions(value(shared, [x], 8))

@@ -8,11 +8,18 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import dunnock
-from dunnock.cli import bench, chat, check, inspect, run
+from dunnock.cli import bench, chat, check, inspect, pack, run
 from dunnock.cli.terminal import report, show_notices
 from dunnock.errors import DunnockError
 
-_COMMANDS = {"run": run, "chat": chat, "inspect": inspect, "check": check, "bench": bench}
+_COMMANDS = {
+    "run": run,
+    "chat": chat,
+    "inspect": inspect,
+    "check": check,
+    "pack": pack,
+    "bench": bench,
+}
 _USER_ERROR, _INTERRUPTED = 2, 130
 
 

@@ -16,18 +16,44 @@ from dunnock.store.forms import NAMES
 Shape = tuple[int, ...]
 
 _MOST_ELEMENTS = 1 << 26
-_LIMIT = 1 << 31  # of what the kernels hold in an int
 _NOT_IN_BODIES = ops.Input | ops.Attention | ops.Shift | ops.Scan
 _MOVERS = ops.Shift | ops.Reshape | ops.Take | ops.Pick | ops.Map  # these take either type
 
 
-def check_plan(plan: Plan, context: int) -> None:
+def check_plan(plan: Plan, context: int, vocabulary: int) -> None:
     """Raises a ValueError that names the first fault."""
     _check_values(plan, context)
     require(not any(isinstance(v.op, ops.Port) for v in plan.values), "a port is outside a scan")
-    states = sorted(value.op.state for value in plan.values if isinstance(value.op, ops.Scan))
-    require(states == list(range(len(states))), "its scans are not numbered from 0, each once")
-    _ = plan.layout  # which checks the numbers of the channels
+    _ = plan.layout  # which checks the numbers of the channels and states
+    for value in plan.nested_values:
+        if (length := _indexed_length(value)) is not None:
+            needed = _length_needed(value.operands[-1], context, vocabulary)
+            require(needed <= length, f"a table of {length} entries is indexed up to {needed}")
+
+
+def _indexed_length(value: Value) -> int | None:
+    match value.op:
+        case ops.Lookup(matrix):
+            return matrix.shape[0]
+        case ops.Experts(matrices):
+            return len(matrices)
+        case ops.Pick():
+            return value.operands[0].size
+    return None
+
+
+def _length_needed(indices: Value, context: int, vocabulary: int) -> int:
+    """As far as the plan shows. Back ends check an index that a map computes."""
+    while isinstance(indices.op, ops.Reshape):
+        (indices,) = indices.operands
+    match indices.op:
+        case ops.Input(name):
+            return context if name == "position" else vocabulary
+        case ops.Hash(_, modulus):
+            return modulus + any(isinstance(each.op, ops.Shift) for each in indices.operands)
+        case ops.TopK():
+            return indices.operands[0].size
+    return 0
 
 
 def _check_values(plan: Plan, context: int) -> None:
@@ -62,13 +88,8 @@ def _fits(value: Value, context: int) -> bool:
         case ops.Port():
             return not shapes
         case ops.Lookup():
-            (index,) = value.operands
-            by_position = isinstance(index.op, ops.Input) and index.op.name == "position"
-            return (
-                not isinstance(op.matrix, Ternary)
-                and (index.shape, shape) == ((), op.matrix.shape[1:])
-                and (not by_position or op.matrix.shape[0] >= context)
-            )
+            fits = (shapes, shape) == ([()], op.matrix.shape[1:])
+            return fits and not isinstance(op.matrix, Ternary)
         case ops.Linear():
             rows, columns = op.matrix.shape
             return (shapes, shape) == ([(columns,)], (rows,)) and _has_shape(op.bias, shape)
@@ -101,7 +122,8 @@ def _fits(value: Value, context: int) -> bool:
             return count <= length
         case ops.Hash():
             count = len(op.multipliers)
-            return count > 0 and [shape, *shapes] == [()] * (1 + count) and 0 < op.modulus < _LIMIT
+            fits = count > 0 and [shape, *shapes] == [()] * (1 + count)
+            return fits and op.modulus > 0
         case ops.Rope():
             (heads, size), (pairs,), sines = shapes
             return shape == (heads, size) and sines == (pairs,) and 2 * pairs <= size
@@ -166,7 +188,7 @@ def _attends(op: ops.Attention, shapes: Sequence[Shape], shape: Shape, context: 
             if not (by_distance or by_positions) or len(table) not in (1, heads):
                 return False
     fits = keys == (groups, size) and heads % groups == 0 and shape == (heads, value_size)
-    return fits and (op.window is None or 0 < op.window < _LIMIT)
+    return fits and op.window != 0
 
 
 def _scans(op: ops.Scan, shapes: Sequence[Shape], shape: Shape, context: int) -> bool:

@@ -12,7 +12,7 @@ from dunnock.plan import ops
 class Kind(Enum):
     FLAG = auto()
     NUMBER = auto()
-    WHOLE = auto()  # not negative
+    WHOLE = auto()  # from 0 to 2**31 - 1
     TEXT = auto()
     INDICES = auto()
     ARRAY = auto()

@@ -65,17 +65,19 @@ def read_model(path: Path) -> tuple[Stored, dict[str, str]]:
         if (kind := typed(manifest["kind"], str)) != "model":
             raise DunnockError(f"{path} holds a {shown(kind)}, not a model. Name a model's pack.")
         plan = PlanReader(manifest["matrices"], manifest["ops"], tensors).plan(manifest["plan"])
-        context = whole(manifest["context"], 1, 1 << 63)
-        check_plan(plan, context)
+        context = whole(manifest["context"], 1)
         logits = plan.outputs["logits"]
         require(len(logits.shape) == 1, "its logits are not flat")
+        check_plan(plan, context, logits.size)
+        two_way = typed(manifest["two_way"], bool)
+        require(not (two_way and plan.causal_only), "its plan takes no two-way prompt")
         start, tokenizer = manifest["start_token"], manifest["tokenizer"]
         stored = Stored(
             plan,
             context,
             typed(manifest["facts"], dict),
             None if start is None else whole(start, 0, logits.size),
-            typed(manifest["two_way"], bool),
+            two_way,
             None if tokenizer is None else read_tokenizer(tokenizer, tensors, path),
         )
         return stored, typed(manifest["sources"], dict)

@@ -129,7 +129,7 @@ class PlanReader:
             case Kind.NUMBER:
                 return typed(value, float)
             case Kind.WHOLE:
-                return whole(value, 0, 1 << 63)
+                return whole(value)
             case Kind.TEXT:
                 return typed(value, str)
             case Kind.PROGRAM:

@@ -21,7 +21,7 @@ def adopt(foreign: Any, model_size: int) -> Tokenizer:
             f"The tokenizer is {source}. It must be a path, a name on the Hugging Face hub, "
             '"bytes", or an object with encode and decode methods.'
         )
-    return _Foreign(foreign, source, _size(foreign) or model_size)
+    return _Foreign(foreign, source, _size(foreign) or _without_padding(foreign, model_size))
 
 
 def _from_library(foreign: Any, source: str) -> Tokenizer | None:
@@ -64,6 +64,19 @@ def _size(foreign: Any) -> int | None:
         if isinstance(size := size() if callable(size) else size, int):
             return size
     return None
+
+
+def _without_padding(foreign: Any, rows: int) -> int:
+    """The model's last rows are padding if the object has no entry for them."""
+    for size in range(rows, 0, -1):
+        try:
+            foreign.decode([size - 1])
+        except LookupError:
+            continue
+        except Exception:  # half a character, say, which is a token all the same
+            pass
+        return size
+    return rows
 
 
 class _Foreign(Tokenizer):

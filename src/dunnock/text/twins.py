@@ -63,18 +63,26 @@ def _bare(tokenizer: Tokenizer) -> Callable[[str], list[int]]:
     return encode
 
 
+def _is_same_text(theirs: object, ours: str, twin: Tokenizer) -> bool:
+    """Of the spaces that open a text, SentencePiece drops more than the one that it added."""
+    if getattr(twin, "dummy_prefix", False) and isinstance(theirs, str):
+        return theirs.lstrip(" ") == ours.lstrip(" ")
+    return theirs == ours
+
+
 def _agrees(own: Tokenizer, twin: Tokenizer) -> bool:
     """Where the object silently drops a character, the twin may refuse it by name."""
     generator = random.Random(0)
     plain = sorted(set(range(twin.size)) - {*twin.specials.values()})
+    used = [token for token in plain if twin.decode([token])]  # ids may have gaps
     runs = [[token] for token in plain]
-    runs += [generator.choices(plain, k=2 + length) for length in range(_RUNS if plain else 0)]
+    runs += [generator.choices(used, k=2 + length) for length in range(_RUNS if used else 0)]
     texts = [*_TEXTS, *string.printable, *"".join(_TEXTS)]
     for ids in runs:
         text = twin.decode(ids)
         # Decoders differ in what they make of half a character, which no finished text has.
         if "\ufffd" not in text:
-            if _tried(own.decode, ids) != text:
+            if not _is_same_text(_tried(own.decode, ids) or "", text, twin):
                 return False
             texts.append(text)
     texts += ["".join(filter(twin._knows, text)) for text in _TEXTS]

@@ -1,0 +1,62 @@
+"""One file that runs anywhere, with no PyTorch and no user code."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from dunnock.errors import DunnockError
+from dunnock.loading import prepare
+from dunnock.store import is_stored, save
+
+
+class Packed(NamedTuple):
+    path: Path
+    size: int  # in bytes
+    family: str
+    parameters: int
+    bits: int  # 0 for the weights as stored
+
+
+def pack(
+    source: str | Path,
+    output: str,
+    *,
+    tokenizer: object,
+    code: str | None,
+    settings: Mapping[str, object],
+    bits: int | None,
+    trust_remote_code: bool,
+) -> Packed:
+    path = Path(os.path.expanduser(output))
+    _check_output(path, source)
+    stored = prepare(
+        source,
+        tokenizer=tokenizer,
+        code=code,
+        settings=settings,
+        bits=bits,
+        trust_remote_code=trust_remote_code,
+    )
+    _check_output(path, source)  # again, as a capture takes a while
+    save(os.path.realpath(path), stored)  # a link stays a link
+    facts = stored.facts
+    return Packed(path, path.stat().st_size, facts["family"], facts["parameters"], facts["bits"])
+
+
+def _check_output(path: Path, source: str | Path) -> None:
+    source = os.path.expanduser(source)
+    if os.path.isdir(path):
+        raise DunnockError(f"{path} is a folder. Name a file, such as -o {path / 'model.dunnock'}.")
+    if os.path.lexists(path):
+        if not is_stored(path):
+            raise DunnockError(
+                f"{path} exists and is not a pack, so it is left alone. Name another file with -o."
+            )
+        if os.path.exists(source) and os.path.samefile(path, source):
+            raise DunnockError(f"{path} is the model itself. Name another file with -o.")
+    folder = os.path.dirname(os.path.realpath(path))
+    if not os.path.isdir(folder):
+        raise DunnockError(f"There is no folder {path.parent}. Make it, or name another with -o.")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise DunnockError(f"Cannot write in the folder {folder}. Name another with -o.")
