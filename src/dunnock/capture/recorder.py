@@ -1,0 +1,212 @@
+"""Runs a module with every PyTorch op on its way past, and labels what depends on the tokens."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch._decomp import decomposition_table
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dunnock.capture.recording.control import is_harmless
+from dunnock.capture.recording.labels import Labels, single, uniform
+from dunnock.capture.recording.shadows import Shadows
+from dunnock.capture.recording.trace import Operand, Trace
+from dunnock.capture.refusal import Refusal, Site, current_site
+from dunnock.capture.rules import REWRITES, RULES, Call, Guards
+from dunnock.capture.rules.elementwise import in_real_parts
+from dunnock.usercode.model import UserModel
+
+_READS = ("_local_scalar_dense", "equal")
+_ANY_TYPE = ("clone", "copy_", "zeros_like", "new_zeros")
+_NOT_TAKEN_APART = ("layer_norm", "rms_norm", "log_sigmoid", "isfinite", "one_hot")
+
+
+def record(model: UserModel, length: int, *, by_steps: bool, tick: Callable[[], object]) -> Trace:
+    """One run over `length` tokens, of `forward` or of the module's own step."""
+    module = model.module
+    weights = itertools.chain(module.parameters(), module.buffers())
+    trace = Trace(length, {tensor.untyped_storage().data_ptr() for tensor in weights})
+    recorder = _Recorder(trace, tick)
+    with torch.inference_mode(), _without_fast_path():
+        ids = torch.randint(model.rows, (1, length), generator=torch.Generator().manual_seed(0))
+        tokens = trace.add_node(1, [], lambda builder, _: builder.token())
+        labels = single(np.full((1, 1), tokens.first), np.arange(length)[None])
+        recorder.shadows.write(ids, labels)
+        with _Reads(recorder), recorder:
+            logits = _step_through(model, ids) if by_steps else model.logits(ids)
+        trace.logits = _logits_operand(trace, logits, recorder.shadows.read(logits))
+    return trace
+
+
+def _step_through(model: UserModel, ids: torch.Tensor) -> torch.Tensor:
+    assert model.stepper is not None
+    state, rows = model.stepper.initial(), []
+    for position in range(ids.shape[1]):
+        logits, state = model.stepper.step(ids[:, position : position + 1], state, position)
+        rows.append(logits)
+    return torch.cat(rows)
+
+
+def _logits_operand(trace: Trace, logits: torch.Tensor, labels: Labels) -> Operand:
+    operand = Operand(tuple(logits.shape[1:]))
+    try:
+        trace.require_unmarked(labels)
+        values = logits.float().numpy() if labels.position.min() < 0 else None
+        positions = np.arange(trace.length - len(logits), trace.length)
+        operand.add(positions, labels.column, labels.position, values)
+    except Refusal as refusal:
+        trace.refusal = trace.refusal or refusal
+    return operand
+
+
+@contextlib.contextmanager
+def _without_fast_path() -> Iterator[None]:
+    """It would hide `nn.MultiheadAttention` in one op."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+def _tensors(*things: object) -> Iterator[torch.Tensor]:
+    for thing in things:
+        if isinstance(thing, torch.Tensor):
+            yield thing
+        elif isinstance(thing, list | tuple):
+            yield from _tensors(*thing)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, trace: Trace, tick: Callable[[], object]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.shadows = Shadows()
+        self._trace = trace
+        self._tick = tick
+        self._guards = Guards()
+        self._depth = 0  # of ops that are being taken apart
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # shielding the mode from the compiler would import it, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
+        options = options or {}
+        tensors = list(_tensors(arguments, *options.values()))
+        name = op.overloadpacket.__name__
+        guards = [self._guards.get(x.untyped_storage()) for x in tensors] if self._guards else []
+        guard = next((each for each in guards if each is not None), None)
+        writes_through = guard is not None and name.startswith(("index_", "scatter"))
+        if not writes_through and not any(tensor in self.shadows for tensor in tensors):
+            result = op(*arguments, **options)
+            if guard is not None:  # indices that are worked out from guarded ones
+                self._guards.update((x.untyped_storage(), guard) for x in _tensors(result))
+            return result
+
+        if not self._depth:
+            self._trace.site = current_site(name)
+            self._tick()
+        call = Call(self._trace, self.shadows, self._guards, op, name)
+        self._depth += 1
+        try:
+            return self._recorded(call, arguments, options, tensors)
+        except Refusal as refusal:
+            return self._refused(call, arguments, options, tensors, refusal)
+        except Exception as error:  # if it is the op's own, running the op raises it again
+            reason = f"is used in a way that cannot be recorded ({type(error).__name__}: {error})"
+            return self._refused(call, arguments, options, tensors, Refusal(reason))
+        finally:
+            self._depth -= 1
+
+    def _recorded(self, call: Call, arguments: Any, options: Any, tensors: list[Any]) -> Any:
+        op, name = call.op, call.name
+        is_complex = any(x.is_complex() for x in tensors) or name in ("complex", "polar")
+        is_complex |= bool(options.get("dtype")) and options["dtype"].is_complex
+        composite = op._can_decompose() and name not in _NOT_TAKEN_APART
+        if name in _READS:
+            for tensor in tensors:
+                self.note_read(tensor)
+            return op(*arguments, **options)
+
+        with self:
+            result = (
+                op.decompose(*arguments, **options)
+                if composite and not _is_whole(name)
+                else NotImplemented
+            )
+            if result is NotImplemented and is_complex:
+                result = in_real_parts(call, *arguments, **options)
+            if result is NotImplemented and name in REWRITES:
+                result = REWRITES[name](call, *arguments, **options)
+        if result is not NotImplemented:
+            return result
+
+        if name in RULES and "out" not in options and (not is_complex or name in _ANY_TYPE):
+            call.result = op(*arguments, **options)
+            labels = RULES[name](call, *arguments, **options)
+            every = [labels] if isinstance(labels, Labels) else labels
+            for tensor, own in zip(_tensors(call.result), every, strict=True):
+                self.shadows.write(tensor, own)
+            return call.result
+        if not composite and (
+            op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view"
+        ):
+            return op(*arguments, **options)
+        with self:
+            if composite:
+                return op.decompose(*arguments, **options)
+            if "out" in options:
+                target = options["out"]
+                rest = {key: value for key, value in options.items() if key != "out"}
+                return target.copy_(op.overloadpacket(*arguments, **rest))
+            if name.endswith("_") and hasattr(torch.ops.aten, name[:-1]):
+                return arguments[0].copy_(getattr(torch.ops.aten, name[:-1])(*arguments, **options))
+            if op in decomposition_table and not is_complex and op.namespace == "aten":
+                return decomposition_table[op](*arguments, **options)
+        raise Refusal("is not supported")
+
+    def _refused(
+        self, call: Call, arguments: Any, options: Any, tensors: list[Any], refusal: Refusal
+    ) -> Any:
+        """The op's result, marked. The first cause is passed on, as it is the one to mend."""
+        result = call.op(*arguments, **options) if call.result is None else call.result
+        with contextlib.suppress(Refusal):
+            for tensor in tensors:
+                refusal = self._trace.refusal_in(self.shadows.read(tensor).position) or refusal
+        mark = self._trace.mark(refusal)
+        for tensor in _tensors(result):
+            self.shadows.write(tensor, uniform(tensor.ndim + tensor.is_complex(), mark))
+        return result
+
+    def note_read(self, tensor: torch.Tensor) -> None:
+        if not self.shadows.has_labels(tensor) or self._trace.is_tally(self.shadows.read(tensor)):
+            return
+        site = current_site("reading a tensor's value")
+        if not is_harmless(site, tensor.is_floating_point()):
+            reason = "in Python lets the tokens steer the code"
+            self._trace.refusal = self._trace.refusal or Refusal(reason, Site(*site))
+
+
+def _is_whole(name: str) -> bool:
+    """Whether a rewrite here beats PyTorch's own way of taking the op apart."""
+    return name in REWRITES and name not in ("var", "std", "var_mean", "std_mean", "norm")
+
+
+class _Reads(TorchFunctionMode):
+    """These two read a tensor's memory without an op."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, function: Any, _: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        if function in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
+            self._recorder.note_read(arguments[0])
+        return function(*arguments, **(options or {}))

@@ -1,0 +1,1 @@
+"""One run of a module, written down as what each position computes."""

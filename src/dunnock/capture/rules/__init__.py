@@ -1,0 +1,26 @@
+"""What each PyTorch op does to labels. PyTorch itself takes apart most of those not named here."""
+
+from dunnock.capture.rules import (
+    copies,
+    elementwise,
+    indexing,
+    layers,
+    products,
+    reductions,
+    routing,
+)
+from dunnock.capture.rules.call import REWRITES, RULES, Call, Guards
+
+__all__ = [
+    "REWRITES",
+    "RULES",
+    "Call",
+    "Guards",
+    "copies",
+    "elementwise",
+    "indexing",
+    "layers",
+    "products",
+    "reductions",
+    "routing",
+]

@@ -1,0 +1,65 @@
+"""What a rule is given, and the two tables that rules enter themselves in."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from dunnock.capture.recording.labels import Traced, uniform
+from dunnock.capture.recording.shadows import Shadows
+from dunnock.capture.recording.trace import Trace
+from dunnock.capture.refusal import Refusal
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Guards = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor]
+
+RULES: dict[str, Callable[..., Any]] = {}
+"""By op: `(call, *arguments)` to the labels of its result, or of each of its results."""
+REWRITES: dict[str, Callable[..., Any]] = {}
+"""By op: `(call, *arguments)` to its result, by simpler ops that are recorded in its place.
+
+A rewrite returns `NotImplemented` to leave the op to its rule.
+"""
+
+
+@dataclass
+class Call:
+    """One op of the run, on its way through."""
+
+    trace: Trace
+    shadows: Shadows
+    guards: Guards
+    """For indices that pretend to choose every row: which of them are truly chosen."""
+    op: Any
+    name: str
+    result: Any = None  # for a rule, which comes after the op
+
+    def traced(self, operand: torch.Tensor | float) -> Traced:
+        if not isinstance(operand, torch.Tensor):
+            return Traced(uniform(0), torch.tensor(float(operand)))
+        return Traced(self.shadows.read(operand), operand)
+
+    def refused(self, shape: torch.Size, dtype: torch.dtype, refusal: Refusal) -> torch.Tensor:
+        result = torch.zeros(shape, dtype=dtype)
+        self.shadows.write(result, uniform(len(shape), self.trace.mark(refusal)))
+        return result
+
+    def is_labelled(self, tensor: object) -> bool:
+        return isinstance(tensor, torch.Tensor) and self.shadows.has_labels(tensor)
+
+
+def _entering(table: dict[str, Any]) -> Callable[[str], Callable[[Function], Function]]:
+    def for_ops(names: str) -> Callable[[Function], Function]:
+        def enter(function: Function) -> Function:
+            table.update(dict.fromkeys(names.split(), function))
+            return function
+
+        return enter
+
+    return for_ops
+
+
+rule = _entering(RULES)
+rewrite = _entering(REWRITES)
