@@ -30,7 +30,7 @@ def find_with_code(source: Source, checkpoint: Checkpoint | None, runtime: Runti
     cache = None if runtime.choice == "module" else _cache_for(source, checkpoint)
     if cache and (stored := cache.find()) and (found := _cached(stored, source, checkpoint)):
         return found
-    standing = stand_up(source, checkpoint, runtime.threads)
+    standing = stand_up(source, checkpoint, runtime.threads).without_faulty_step()
     if runtime.choice == "module":
         return standing.as_it_is()
 

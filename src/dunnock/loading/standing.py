@@ -34,6 +34,21 @@ class Standing:
     tokenizer: Tokenizer
     about_tokenizer: list[str]
 
+    def without_faulty_step(self) -> "Standing":
+        """Building the module has tried its step on a few tokens only."""
+        from dunnock.backends.module import Caller
+        from dunnock.backends.module.comparing import step_against_forward
+
+        model = self.caller.model
+        try:
+            if not model.stepper or (found := step_against_forward(self.caller)).agrees:
+                return self
+        except DunnockError:  # forward does not take that length, which says nothing of the step
+            return self
+        note = f"The model's step differs from its forward ({found}), so only forward is used."
+        model = dataclasses.replace(model, stepper=None, assumptions=(*model.assumptions, note))
+        return dataclasses.replace(self, caller=Caller(model, self.caller.threads))
+
     def captured(self, verified: "Verified") -> Found:
         return Found(self._identity(self.info(verified.context)), verified.plan)
 

@@ -35,7 +35,8 @@ _GROSS = 0.05  # more than a flipped rounding gives in a small model
 _MOST_GROSS_ROWS = 0.01
 
 _CHEAP = 10**9  # parameters times tokens: a few hundredths of a second
-_TOKEN_BUDGET = 2 * 10**10  # likewise, for the extra prefixes of one text
+_TOKEN_BUDGET = 10**10  # likewise, for the extra prefixes of one text
+_LONGEST_PREFIX_AT_ANY_COST = 65
 _MOST_EXTRA_PREFIXES = 24
 _CHUNK_ROWS = 128
 _SINGLE_STEPS = 4
@@ -73,12 +74,29 @@ class _Probe(NamedTuple):
 
 
 def verify(plan: Plan, scheduler: Scheduler, caller: Caller, length: int) -> Agreement:
-    """Compares them on random texts of this length, and on their prefixes."""
+    """Compares them on random texts of this length, and on their prefixes.
+
+    A step, which has been found to agree with `forward`, may differ from it by more than rounding.
+    It is enough to match either.
+    """
+    agreement = _compared(plan, scheduler, caller, length, _probes)
+    if agreement.matches or not caller.model.stepper:
+        return agreement
+    return _compared(plan, scheduler, caller, length, _probes_by_steps)
+
+
+def _compared(
+    plan: Plan,
+    scheduler: Scheduler,
+    caller: Caller,
+    length: int,
+    probes_of: Callable[[Caller, random.Random, int], list[_Probe]],
+) -> Agreement:
     generator = random.Random(3)  # not capture's tokens, but the same verdict each time
     cheap, jumpy = caller.parameters * length <= _CHEAP, _is_jumpy(plan)
     first, most = (3, 7) if cheap else (1, 3)
     loosest = _LOOSEST_IF_JUMPY if jumpy else _LOOSEST_IF_SMOOTH
-    texts = [_probes(caller, generator, length) for _ in range(most if jumpy else first)]
+    texts = [probes_of(caller, generator, length) for _ in range(most if jumpy else first)]
 
     with Progress("Verifying", first) as progress:
         errors = []
@@ -133,20 +151,28 @@ def _is_within(errors: list[_Distances], limits: _Limits, jumpy: bool) -> bool:
     )
 
 
+def _probes_by_steps(caller: Caller, generator: random.Random, length: int) -> list[_Probe]:
+    ids = random_ids(generator, caller.model.rows, length)
+    return [_Probe(ids, _chunks(length), lambda: caller.steps(ids, length)[0])]
+
+
 def _probes(caller: Caller, generator: random.Random, length: int) -> list[_Probe]:
     model = caller.model
     ids = random_ids(generator, model.rows, length)
     longest = min(length, model.context or length)  # that `forward` takes
     probes = []
     if longest < length:
-        probes.append(_Probe(ids, _chunks(length), lambda: caller.steps(ids, length)[0]))
+        probes += _probes_by_steps(caller, generator, length)
     elif model.all_positions:
         probes.append(_Probe(ids, _chunks(length), lambda: caller.forward(ids)))
 
     # Runs on prefixes show what depends on a text's length, which one whole run cannot.
+    affordable = max(_TOKEN_BUDGET // max(caller.parameters, 1), _LONGEST_PREFIX_AT_ANY_COST)
     ends = {1, *(2**power + 1 for power in range(24) if 2**power < longest // 2)}
-    if longest < length or not model.all_positions:
-        extra = min(_TOKEN_BUDGET // (caller.parameters * longest + 1), _MOST_EXTRA_PREFIXES)
+    if longest == length and model.all_positions:
+        ends = {end for end in ends if end <= affordable}
+    else:
+        extra = min(affordable // longest, _MOST_EXTRA_PREFIXES)
         ends |= {longest, *generator.choices(range(1, longest + 1), k=extra)}
     kept = sorted({max(end, model.shortest) for end in ends})
     # Every other one is reached by a prefill that wants nothing, and then a step of one token.

@@ -2,12 +2,9 @@
 
 import dataclasses
 import os
-import random
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from dunnock.errors import DunnockError
 from dunnock.loading import checked_runtime, checked_source
@@ -23,10 +20,6 @@ from dunnock.tools.findings import Finding, cost_of_8_bits, speed
 if TYPE_CHECKING:
     from dunnock.backends.module import Caller
     from dunnock.loading.capturing import Failed, Verified
-
-_STEPS = 256
-# Of the logits' spread. A recurrence and its parallel form add up in very different orders.
-_STEP_MEDIAN, _STEP_WORST = 2e-3, 5e-2
 
 
 def check(
@@ -59,6 +52,8 @@ def check(
 def _of_code(standing: Standing, runtime: Runtime) -> Iterator[Finding]:
     from dunnock.loading.capturing import Failed, captured_and_verified
 
+    step = _step(standing.caller)
+    standing = standing.without_faulty_step()
     outcome = captured_and_verified(standing.caller, standing.given_context, runtime.backend)
     as_it_is = standing.as_it_is(leaks=isinstance(outcome, Failed) and outcome.leak)
     found = as_it_is if isinstance(outcome, Failed) else standing.captured(outcome)
@@ -73,7 +68,7 @@ def _of_code(standing: Standing, runtime: Runtime) -> Iterator[Finding]:
         figures = {"median": agreement.median, "worst": agreement.worst, "rows": agreement.rows}
         yield Finding("engine", True, f"It matches the module: {agreement}.", figures)
     yield _causality(standing.caller, context, outcome)
-    yield _step(standing.caller, context)
+    yield step
     module = {"module": Model(started(as_it_is, runtime))}
     if isinstance(outcome, Failed):
         yield Finding("8 bits", None, "They need a capture.")
@@ -105,23 +100,16 @@ def _causality(caller: "Caller", context: int, outcome: "Verified | Failed") -> 
     return Finding("causal", True, "A plan that computes one token at a time matches it.")
 
 
-def _step(caller: "Caller", context: int) -> Finding:
-    from dunnock.backends.module.comparing import distances, random_ids
+def _step(caller: "Caller") -> Finding:
+    from dunnock.backends.module.comparing import step_against_forward
 
-    model = caller.model
-    if model.stepper is None:
-        return Finding("step", None, "The module has no way to carry state from token to token.")
-    length = max(min(_STEPS, context, model.context or context), model.shortest)
-    ids = random_ids(random.Random(4), model.rows, length)
-    expected = caller.forward(ids)
-    errors = distances(caller.steps(ids, len(expected))[0], expected)
-    median, worst = float(np.median(errors)), float(errors.max())
-    passed = median <= _STEP_MEDIAN and worst <= _STEP_WORST
-    summary = (
-        f"It {'agrees' if passed else 'disagrees'} with forward: over {length} tokens the median "
-        f"difference is {median:.1e} of the logits' spread, and the worst {worst:.1e}."
-    )
-    return Finding("step", passed, summary, {"median": median, "worst": worst})
+    if caller.model.stepper:
+        found = step_against_forward(caller)
+        summary = f"It {'agrees' if found.agrees else 'disagrees'} with forward: {found}."
+        return Finding("step", found.agrees, summary, found._asdict())
+    if (gap := caller.model.step_difference) is not None:
+        return Finding("step", False, f"It disagrees with forward, by up to {gap:.2g} in a logit.")
+    return Finding("step", None, "The module has no way to carry state from token to token.")
 
 
 def _measurements(found: Found, runtime: Runtime, others: dict[str, Model]) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """How far apart two sets of logits are, and whether a module's positions read later tokens."""
 
 import random
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,9 @@ _MASKED = 100  # spreads below a row's middle: further down, only "never" is mea
 _CHUNK_ROWS = 64
 _CAUSALITY_LENGTH = 64
 _CAUSALITY_TRIALS = 7
+_STEPS = 200
+# A recurrence and its parallel form add up in very different orders.
+_STEP_MEDIAN, _STEP_WORST = 2e-3, 5e-2
 
 
 def distances(found: Logits, expected: Logits) -> NDArray[np.float32]:
@@ -38,6 +42,32 @@ def _distances(found: Logits, expected: Logits) -> NDArray[np.float32]:
 
 def random_ids(generator: random.Random, rows: int, count: int) -> list[int]:
     return generator.choices(range(rows), k=count)
+
+
+class StepAgreement(NamedTuple):
+    median: float
+    worst: float
+    length: int
+
+    @property
+    def agrees(self) -> bool:
+        return self.median <= _STEP_MEDIAN and self.worst <= _STEP_WORST
+
+    def __str__(self) -> str:
+        return (
+            f"over {self.length} tokens the median difference is {self.median:.1e} of the logits' "
+            f"spread, and the worst {self.worst:.1e}"
+        )
+
+
+def step_against_forward(caller: Caller) -> StepAgreement:
+    """On a text long enough for a fault of the step's to grow, or a window to show."""
+    model = caller.model
+    length = max(min(_STEPS, model.context or _STEPS), model.shortest)
+    ids = random_ids(random.Random(4), model.rows, length)
+    expected = caller.forward(ids)
+    errors = distances(caller.steps(ids, len(expected))[0], expected)
+    return StepAgreement(float(np.median(errors)), float(errors.max()), length)
 
 
 def moved_by_later_tokens(caller: Caller, context: int) -> float:

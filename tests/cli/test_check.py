@@ -1,0 +1,84 @@
+"""`dunnock check`."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import dunnock
+from dunnock.cli.main import main
+from dunnock.tools.findings import cost_of_8_bits
+from support.needs import shared
+from support.originals import save_nanogpt
+from support.own_model import LEAKS, UNSUPPORTED, save_project
+
+
+@pytest.fixture
+def check(capsys, monkeypatch):
+    monkeypatch.setattr("dunnock.tools.findings._MOST_TIMED_TOKENS", 8)
+    monkeypatch.setattr("dunnock.tools.findings._MOST_REPEATS", 1)
+
+    def run(*arguments):
+        status = main(["check", *map(str, arguments), "--json", "--threads", "1"])
+        findings = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+        return status, {each["check"]: each for each in findings}
+
+    return run
+
+
+def verdicts(findings):
+    return [findings[name]["passed"] for name in ("engine", "causal", "step")]
+
+
+def test_a_sound_model(tmp_path, check):
+    save_project(tmp_path)
+    status, findings = check(tmp_path, "--code", tmp_path / "model.py")
+    assert (status, verdicts(findings)) == (0, [True, True, None])
+    assert 0 < findings["8 bits"]["figures"]["mean_kl"] < 1e-3
+    assert findings["speed"]["figures"].keys() == {"as_stored", "at_8_bits", "module", "tokens"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "causal", "line"),
+    [(LEAKS, False, "mixed = F.scaled_dot"), (UNSUPPORTED, True, "bessel_j0")],
+)
+def test_a_model_that_cannot_be_captured(tmp_path, check, changes, causal, line):
+    save_project(tmp_path, changes)
+    status, findings = check(tmp_path, "--code", tmp_path / "model.py")
+    assert (status, verdicts(findings)) == (1, [False, causal, None])
+    assert line in findings["engine" if causal else "causal"]["summary"]
+    assert (findings["causal"]["figures"]["moved"] > 0.01) != causal
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_a_step_is_compared_with_forward(tmp_path, check, right):
+    folder = shared("zoo/stream-mixer")
+    source = (folder / "model.py").read_text()
+    wrong = source.replace("* state + write", "* state * 0.9 + write")
+    (tmp_path / "model.py").write_text(source if right else wrong)
+    status, findings = check(folder / "model.pt", "--code", tmp_path / "model.py")
+    assert (status, findings["step"]["passed"]) == (int(not right), right)
+    assert findings["causal"]["passed"]
+
+
+def test_a_family_gets_what_applies(tmp_path, capsys):
+    assert main(["check", str(save_nanogpt(tmp_path / "ckpt.pt")), "--tokenizer", "bytes"]) == 0
+    engine, _, _, bits, speed = capsys.readouterr().out.splitlines()
+    assert "--code" in engine
+    assert "Mean KL" in bits
+    assert "at 8 bits" in speed
+
+
+def test_the_cost_is_the_divergence_on_the_models_own_text(tiny, tiny_folder, monkeypatch):
+    narrow, texts = dunnock.load(tiny_folder, "bytes", bits=8), []
+    logits = narrow.logits
+    monkeypatch.setattr(narrow, "logits", lambda ids: texts.append(ids) or logits(ids))
+    figures = cost_of_8_bits(tiny, narrow).figures
+    p, q = (
+        torch.tensor(np.concatenate([of(ids) for ids in texts])).double().log_softmax(-1)
+        for of in (tiny.logits, logits)
+    )
+    expected = torch.nn.functional.kl_div(q, p, reduction="batchmean", log_target=True)
+    assert figures["mean_kl"] == pytest.approx(expected.item())
+    assert figures["top1_agreement"] == (p.argmax(-1) == q.argmax(-1)).double().mean().item()
