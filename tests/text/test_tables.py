@@ -82,13 +82,15 @@ def test_words_say_how_they_are_split(project, caplog):
     assert tokenizer.decode([2, 3]) == "the bird"
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_a_vocab_txt_is_a_list_or_a_text(tmp_path, ending):
     def read(lines, rows):
         (tmp_path / "vocab.txt").write_bytes("".join(n + ending for n in lines).encode("utf-8-sig"))
         return read_tokenizer(tmp_path / "vocab.txt", rows)
 
     assert read(["<pad>", "b", "sings", "a"], 4).encode("a sings") == [3, 2]
+    untidy = read(["b ", "sings\t", "a", " ", ""], 0)
+    assert (untidy.size, untidy.encode("a sings b")) == (3, [2, 1, 0])
     assert read(["b", " ", "a"], 3).encode("a b") == [2, 1, 0]
     assert read(["b", ending, "a"], 3).encode("\nab") == [0, 1, 2]
     with pytest.raises(DunnockError, match="the line 'the 120'"):

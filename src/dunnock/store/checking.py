@@ -130,7 +130,7 @@ def _fits(value: Value, context: int) -> bool:
         case ops.Attention():
             return _attends(op, shapes, shape, context)
         case ops.Shift():
-            return shapes == [shape] and op.distance < _MOST_ELEMENTS
+            return shapes == [shape] and 0 < op.distance < _MOST_ELEMENTS
         case ops.Scan():
             return _scans(op, shapes, shape, context)
         case ops.Reshape():

@@ -126,9 +126,12 @@ def _from_text(path: Path, model_size: int) -> Tokenizer:
     A line end cannot be a line of its own. Scripts that write one read the file as a training text.
     """
     if re.search("vocab|tokens|words|chars", path.stem.lower()):
-        lines = re.split(r"\r?\n", re.sub(r"\r?\n\Z", "", read_text(path)))
+        text = re.sub(r"\r\n?", "\n", read_text(path))
+        lines = text.removesuffix("\n").split("\n")
         are_characters = max(map(len, lines)) <= 1
         is_text = are_characters and ("" in lines or len(lines) + 1 == model_size)
+        if not are_characters:  # an editor may leave spaces after words, and lines after the last
+            lines = [line.rstrip(" \t") or line[:1] for line in text.rstrip().split("\n")]
         if len(lines) > 1 and not is_text:
             if spaced := next((line for line in lines if len(line.split()) > 1), None):
                 raise DunnockError(
@@ -146,8 +149,8 @@ def _from_data(content: Any, path: Path, model_size: int) -> Tokenizer:
         return RanksTokenizer(content, str(path))
     if not (tables := tables_in(content, path.stem, may_be_bare=True)):
         raise NoVocabularyError(
-            f"{path} holds neither a tokenizer nor a table such as `stoi` or `itos`, but "
-            f"{shown(content)}. Name the tokenizer itself."
+            f"{path} holds neither a tokenizer nor a table of text and whole-number ids, such as "
+            f"`stoi` or `itos`, but {shown(content)}. Name the tokenizer itself."
         )
     fitting = (table for table in tables if max(table.pairs)[0] + 1 == model_size)
     return from_table(next(fitting, tables[0]), str(path))

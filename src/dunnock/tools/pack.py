@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dunnock.errors import DunnockError
 from dunnock.loading import prepare
-from dunnock.store import is_stored, save
+from dunnock.store import is_stored, open_stored, save
 
 
 class Packed(NamedTuple):
@@ -40,7 +40,7 @@ def pack(
     )
     _check_output(path, source)  # again, as a capture takes a while
     save(os.path.realpath(path), stored)  # a link stays a link
-    facts = stored.facts
+    facts = open_stored(path).facts  # a fault shows here, not on someone else's machine
     return Packed(path, path.stat().st_size, facts["family"], facts["parameters"], facts["bits"])
 
 
