@@ -51,14 +51,10 @@ def _absorb_constants(plan: Plan) -> Plan:
 
 def _heads_joined(builder: Builder, value: Value) -> Value:
     """Attentions that were written one head at a time, and are only joined, become one."""
-    heads, first = value.operands, value.operands[0].op if value.operands else None
-    if (
-        not isinstance(value.op, ops.Concat)
-        or not isinstance(first, ops.Attention)
-        or first.scoring
-    ):
+    flat = [x.operands[0] if isinstance(x.op, ops.Reshape) else x for x in value.operands]
+    first = flat[0].op if isinstance(value.op, ops.Concat) else None
+    if not isinstance(first, ops.Attention) or first.scoring:
         return value
-    flat = [each.operands[0] if isinstance(each.op, ops.Reshape) else each for each in heads]
     forms = {
         (type(each.op), *vars(each.op).values(), *(operand.shape for operand in each.operands))
         for each in flat

@@ -81,6 +81,7 @@ _FORMULAS: dict[str, Callable[..., F]] = {
     "neg": lambda x: -x,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / call("sqrt", x),
+    "erfc": lambda x: 1 - call("erf", x),
     "exp2": lambda x: call("power", 2, x),
     "log2": lambda x: call("log", x) / math.log(2),
     "log10": lambda x: call("log", x) / math.log(10),

@@ -94,9 +94,10 @@ def _gather(op: Call, x: torch.Tensor, dim: int, index: torch.Tensor, **_: objec
 def _put_simplified(
     op: Call, x: torch.Tensor, indices: Indices, values: torch.Tensor, accumulate: bool = False
 ) -> Any:
-    mask = indices[0]
-    if len(indices) == 1 and mask is not None and mask.dtype == torch.bool and values.numel() == 1:
-        mask = mask.reshape(*mask.shape, *(1,) * (x.ndim - mask.ndim))
+    *skipped, mask = indices
+    is_mask = mask is not None and mask.dtype == torch.bool
+    if mask is not None and is_mask and values.numel() == 1 and all(x is None for x in skipped):
+        mask = mask.reshape(*mask.shape, *(1,) * (x.ndim - len(skipped) - mask.ndim))
         return torch.where(mask, x + values if accumulate else values, x)
     if (plain := routing.without_masks(op, indices)) is not None:
         return op.op(x, plain, values, accumulate)
