@@ -14,8 +14,14 @@ from support import needs
 CONTEXTS = {
     **dict.fromkeys(("sdpa-gpt", "mha-sinusoid", "encoder-seqfirst", "looped-parallel"), 64),
     **dict.fromkeys(("unet-value-residual", "bitlinear", "moe-top2", "tensor-scale"), 64),
-    **{"per-head": 48, "complex-rope-gqa": 96, "einsum-alibi": 96, "window-softcap": 128},
-    **{"shift-conv": 80, "forgot-mask": 32, "char-gru": None, "stream-mixer": None},
+    "per-head": 48,
+    "complex-rope-gqa": 96,
+    "einsum-alibi": 96,
+    "window-softcap": 128,
+    "shift-conv": 80,
+    "forgot-mask": 32,
+    "char-gru": None,
+    "stream-mixer": None,
 }
 
 

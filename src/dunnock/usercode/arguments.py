@@ -7,14 +7,14 @@ import dataclasses
 import inspect
 import re
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from dunnock.usercode.execution import REQUIRED
 from dunnock.usercode.names import is_config, role_of
 from dunnock.usercode.project import Project
+from dunnock.usercode.records import REQUIRED
 from dunnock.usercode.settings import Answers, Origin
 
 _SECTIONS = re.compile(r"model|arch|architecture|network|train|training|data|dataset|attention|moe")
@@ -102,8 +102,28 @@ class Caller:
         kinds = {each.kind for each in inspect.signature(function).parameters.values()}
         if inspect.Parameter.VAR_KEYWORD in kinds:
             values = self._written(self._words - values.keys()) | values
+            for each in self._passed_on(function):
+                if each.name not in values:
+                    values[each.name] = self.answers.ask(each.name, _default(each))
         first = [values.pop(each.name) for each in parameters if each.kind is each.POSITIONAL_ONLY]
         return function(*first, **{k: v for k, v in values.items() if v is not REQUIRED})
+
+    def _passed_on(self, function: Any) -> Iterator[inspect.Parameter]:
+        """What is left to `**sizes`, where it calls a class of the project's as `GPT(**sizes)`."""
+        parameters = inspect.signature(function).parameters.values()
+        rest = next(each.name for each in parameters if each.kind is each.VAR_KEYWORD)
+        classes = {kind.__name__: kind for kind in self._classes()}
+        tree = self._project.tree_of(function)
+        for node in ast.walk(tree) if tree else ():
+            if not isinstance(node, ast.Call):
+                continue
+            kind = classes.get(ast.unparse(node.func).rpartition(".")[2])
+            if kind and f"**{rest}" in map(ast.unparse, node.keywords):
+                given = {each.arg for each in node.keywords}
+                for each in parameters_of(kind)[len(node.args) :]:
+                    is_plain = isinstance(each.default, _PLAIN) or each.default is each.empty
+                    if is_plain and each.name not in given:
+                        yield each
 
     def from_config(self, kind: Any) -> Any:
         """The dict is filled beforehand, since it is often spread with `**`."""
@@ -287,6 +307,10 @@ def _reads(trees: tuple[ast.stmt, ...]) -> tuple[set[str], dict[str, Any]]:
                 read.add(name)
             case ast.Subscript(holder, ast.Constant(str(key)), ast.Load()) if is_holder(holder):
                 read.add(_Key(key))
+            case ast.GeneratorExp(item, [loop]) | ast.ListComp(item, [loop]):
+                if isinstance(item, ast.Subscript) and is_holder(item.value):
+                    keys = (n.value for n in ast.walk(loop.iter) if isinstance(n, ast.Constant))
+                    read |= {_Key(key) for key in keys if isinstance(key, str)}
             case ast.Call(ast.Attribute(holder, "get"), [ast.Constant(str(key)), *_]):
                 optional.setdefault(key, REQUIRED)
             case ast.Call(ast.Name("getattr" | "hasattr"), [holder, ast.Constant(str(key)), *rest]):

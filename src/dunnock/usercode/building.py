@@ -113,7 +113,11 @@ def _chosen(project: Project, evidence: Evidence, checkpoint: Checkpoint) -> tup
     for names in groups:
         builders = [Builder(project, name, evidence) for name in names]
         results = [(each, solve(each, _presets(each, checkpoint))) for each in builders]
+        # When the model cannot be built, one of its parts must not pass for it.
+        is_runner_up = bool(tried)
         tried += results
+        if is_runner_up:
+            results = [each for each in results if _takes_all(each[1], evidence)]
         least = min((trial.cost for _, trial in results if trial.fits), default=None)
         fitting = [each for each in results if each[1].fits and each[1].cost == least]
         if len(fitting) > 1:
@@ -126,6 +130,14 @@ def _chosen(project: Project, evidence: Evidence, checkpoint: Checkpoint) -> tup
             return fitting[0]
     builder, trial = min(tried[: len(groups[0])], key=lambda each: each[1].cost)
     raise advice.failure(builder, trial, checkpoint.path)
+
+
+def _takes_all(trial: Trial, evidence: Evidence) -> bool:
+    """Whether every stored matrix has its place, or is a copy of one that has."""
+    if not trial.fit:
+        return False
+    placed = tuple(f".{name}" for name in trial.fit.names)
+    return all(len(evidence.shapes[name]) < 2 or name.endswith(placed) for name in trial.fit.spare)
 
 
 def _presets(builder: Builder, checkpoint: Checkpoint) -> list[Preset]:

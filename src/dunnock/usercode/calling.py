@@ -70,12 +70,15 @@ class Prober:
         self.module, self.snapshot = module, Snapshot(module)
         self._context = context
         self._tables = _token_tables(module)
+        sizes = [each.shape[0] for each in self._tables[:1]]
+        sizes = sizes or [each.one_hot for each in layouts(module) if each.one_hot]
+        self._probed_rows = min([64, *sizes])
         self.errors: list[DunnockError] = []
         self.has_run = False
 
     def ids(self, length: int, seed: int = 0) -> torch.Tensor:
         """The lowest ids are avoided, since they are often padding, which a model may mask."""
-        rows = min([64, *(each.shape[0] for each in self._tables[:1])])
+        rows = self._probed_rows
         lowest = 4 if rows > 8 else 0
         generator = torch.Generator().manual_seed(seed)
         steps = torch.randint(1, max(rows - lowest, 2), (1, length), generator=generator)
@@ -117,8 +120,8 @@ class Prober:
 
     def _ways(self, layout: Layout, length: int) -> Iterator[Way]:
         ids = self.ids(length)
-        methods = filter(callable, (getattr(self.module, name, None) for name in _OTHER_METHODS))
-        for function in (self.module, *methods):
+        methods: list[Any] = [getattr(self.module, name, None) for name in _OTHER_METHODS]
+        for function in filter(callable, [self.module, *methods]):
             for call in calls(self.module, function, layout):
                 try:
                     result = self.run(call, ids)

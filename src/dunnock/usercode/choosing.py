@@ -63,12 +63,12 @@ def candidates(project: Project, shapes: Shapes) -> Iterator[list[str]]:
         raise DunnockError(
             f"{project.place} defines no torch.nn.Module. Name the file that does{hint}.{causes}"
         )
-    tops = [{name.partition(".")[0] for name in view} for view in views(shapes)]
+    tops = [[name.partition(".")[0] for name in view] for view in views(shapes)]
 
     def score(name: str) -> tuple[float, bool, bool, int]:
-        """The share of the stored names that it assigns, under the shortest prefix that serves."""
+        """The share of the tensors that it assigns, under the shortest prefix that serves."""
         assigned = _assigned(project, classes[name])
-        shares = [len(top & assigned) / len(top) for top in tops]
+        shares = [sum(name in assigned for name in top) / max(len(shapes), 1) for top in tops]
         best = max(shares)
         runs = classes[name].forward is not torch.nn.Module.forward  # type: ignore[attr-defined]
         is_own = classes[name].__module__ == project.main.__name__
@@ -76,7 +76,7 @@ def candidates(project: Project, shapes: Shapes) -> Iterator[list[str]]:
 
     scores = {name: score(name) for name in classes}
     ranks = sorted(set(scores.values()), reverse=True)
-    for rank in ranks[:1] + [each for each in ranks[1:4] if each[0] >= 0.5]:
+    for rank in ranks[:1] + [each for each in ranks[1:4] if each[0] >= 0.4]:
         yield [name for name in classes if scores[name] == rank]
     yield from ([name] for name in _functions(project) if _FACTORY.fullmatch(name))
 

@@ -16,9 +16,9 @@ _LONGEST_CHECKED = 1025
 
 def _lengths(values: Mapping[str, Any]) -> Iterator[int]:
     for name, value in values.items():
-        if isinstance(name, str) and type(value) is int and value > 1:
-            if role_of(name) is Role.CONTEXT and "cached" not in name:
-                yield value
+        is_length = isinstance(name, str) and type(value) is int and value > 1
+        if is_length and role_of(name) is Role.CONTEXT and "cached" not in name:
+            yield value
 
 
 def stated_context(module: torch.nn.Module, *settings: Mapping[str, Any]) -> int | None:
@@ -91,7 +91,8 @@ def _position_table(module: torch.nn.Module) -> int | None:
     """By name, for a table that is too long to run past."""
     for name, each in (*module.named_parameters(), *module.named_buffers()):
         words = set(name.lower().replace("_", ".").split("."))
-        if each.dim() > 1 and words & {"wpe", "pos", "position", "positions", "pe", "tril"}:
-            if not words & {"rel", "relative", "ffn", "ff", "wise", "conv"}:
-                return next((int(size) for size in each.shape if size > 1), None)
+        is_named_so = words & {"wpe", "pos", "position", "positions", "pe", "tril"}
+        is_other = words & {"rel", "relative", "ffn", "ff", "wise", "conv"}
+        if each.dim() > 1 and is_named_so and not is_other:
+            return next((int(size) for size in each.shape if size > 1), None)
     return None

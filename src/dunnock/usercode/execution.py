@@ -15,15 +15,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from dunnock.errors import DunnockError
 from dunnock.files import read_bytes
 from dunnock.usercode.guard import described, user_code
 from dunnock.usercode.missing import MissingLibraryError, stand_in
 from dunnock.usercode.names import Role, role_of
+from dunnock.usercode.records import REQUIRED
 from dunnock.usercode.rewriting import rewrite
 from dunnock.usercode.scripts import Source, bound_by, globals_read, is_main_guard
-
-REQUIRED: Any = object()  # in place of a default, where there is none
 
 
 class _Acting(BaseException):
@@ -60,7 +58,8 @@ class File:
 
     def _compiled(self, statement: ast.stmt) -> CodeType:
         module = ast.Module([statement], [])
-        return compile(module, self.path, "exec", self._flags, dont_inherit=True)
+        code: CodeType = compile(module, self.path, "exec", self._flags, dont_inherit=True)
+        return code
 
 
 class Execution:
@@ -83,7 +82,7 @@ class Execution:
     def would_repeat(self, ask: Callable[[str, Any, bool], Any]) -> bool:
         """If so, `ask` takes over for the files that are yet to be imported."""
         self._ask = ask
-        answers = ((ask(*question), answer) for *question, answer in self._asked)
+        answers = ((ask(name, value, derived), old) for name, value, derived, old in self._asked)
         return all(new is old or new == old for new, old in answers)
 
     def open(self, file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
@@ -126,7 +125,8 @@ class Execution:
         follows = isinstance(error, NameError) and error.name in known
         # The data, the GPU and the command line of the training run are not here.
         absent = isinstance(error, OSError | ImportError | SystemExit | MissingLibraryError)
-        if not (follows or absent or file.path in self.notes or "cuda" in str(error).lower()):
+        absent = absent or "cuda" in str(error).lower() or "argv" in ast.unparse(statement)
+        if not (follows or absent or file.path in self.notes):
             raise error
         earlier = self.failures.get(getattr(error, "name", "")) if follows else None
         self.failures |= dict.fromkeys(bound_by(statement), earlier or described(error))

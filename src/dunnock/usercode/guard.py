@@ -32,10 +32,23 @@ class _Output:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._threads: list[int] = []
+        self._muted: set[int] = set()
         self._real = sys.stdout
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(sys.stderr if threading.get_ident() in self._threads else self._real, name)
+        thread = threading.get_ident()
+        if thread in self._muted and name == "write":
+            return len
+        return getattr(sys.stderr if thread in self._threads else self._real, name)
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        """For trials, which would repeat what the code prints, with sizes that are wrong."""
+        self._muted.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._muted.discard(threading.get_ident())
 
     @contextlib.contextmanager
     def diverted(self) -> Iterator[None]:
@@ -53,6 +66,7 @@ class _Output:
 
 
 _OUTPUT = _Output()
+muted = _OUTPUT.muted
 
 
 @contextlib.contextmanager

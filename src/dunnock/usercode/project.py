@@ -3,6 +3,7 @@
 import ast
 import builtins
 import contextlib
+import functools
 import importlib
 import importlib.abc
 import importlib.machinery
@@ -18,7 +19,8 @@ from typing import Any
 from dunnock.errors import DunnockError
 from dunnock.usercode.execution import Execution, File
 from dunnock.usercode.guard import is_users, user_code
-from dunnock.usercode.rewriting import SETTING, UNCOMPILED, uncompiled
+from dunnock.usercode.records import configured, parsed
+from dunnock.usercode.rewriting import CONFIGURED, PARSED, SETTING, UNCOMPILED, uncompiled
 from dunnock.usercode.scripts import Source
 
 _ROOT_MARKS = (".git", "pyproject.toml", "setup.py", "requirements.txt", "README.md")
@@ -115,6 +117,8 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             self.files[path] = File(path, self.entry if module.__name__ == self._name else None)
         module.__dict__["__builtins__"] = vars(builtins) | {
             SETTING: self.execution.ask,
+            CONFIGURED: functools.partial(configured, self.execution.ask),
+            PARSED: functools.partial(parsed, self.execution.ask),
             UNCOMPILED: uncompiled,
             "__import__": self._import,
             "open": self.execution.open,

@@ -12,6 +12,8 @@ from dunnock.usercode.names import is_config
 
 SETTING = "__dunnock_setting__"  # (name, value, is_derived) to the value to use
 UNCOMPILED = "__dunnock_uncompiled__"
+CONFIGURED = "__dunnock_configured__"
+PARSED = "__dunnock_parsed__"
 
 _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
 _COMPILERS = {"torch.compile", "torch.jit.script", "torch.jit.script_method", "jit.script"}
@@ -61,6 +63,9 @@ class _Portable(ast.NodeTransformer):
         called = getattr(node.func, "attr", getattr(node.func, "id", ""))
         if called == "startswith":
             return node
+        if called in ("parse_args", "parse_known_args") and not (node.args or node.keywords):
+            node.func, node.args = ast.Name(PARSED, ast.Load()), [node.func]
+            return node
         if called == "autocast" and len(node.args) < 2:
             others = [each for each in node.keywords if each.arg != "enabled"]
             if "cuda.amp" not in ast.unparse(node.func) or not node.args:
@@ -78,20 +83,29 @@ def _ask_in(body: list[ast.stmt], *, in_constructor: bool = False) -> None:
     for statement in body:
         match statement:
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
-                if isinstance(target, ast.Name) and not in_constructor:
-                    statement.value = _asking(target.id, value)
-                elif isinstance(target, ast.Attribute) and not _names_in(value) - {"self"}:
-                    statement.value = _asking(target.attr, value)
+                statement.value = _assigned(target, value, in_constructor)
             case ast.If(_, then, otherwise):
                 _ask_in([*then, *otherwise], in_constructor=in_constructor)
             case ast.ClassDef(name, bases) if is_config(name) and not bases:
                 # A dataclass's fields are asked for as its constructor's arguments.
-                if not statement.decorator_list:
-                    _ask_in(statement.body)
-                elif not any(isinstance(each, ast.AnnAssign) for each in statement.body):
+                has_fields = any(isinstance(each, ast.AnnAssign) for each in statement.body)
+                if not (statement.decorator_list and has_fields):
                     _ask_in(statement.body)
             case ast.FunctionDef("__init__"):
                 _ask_in(statement.body, in_constructor=True)
+
+
+def _assigned(target: ast.expr, value: ast.expr, in_constructor: bool) -> ast.expr:
+    match target, value:
+        case ast.Name(name), _ if not in_constructor:
+            return _asking(name, value)
+        case ast.Attribute(attr=name), _ if not _names_in(value) - {"self"}:
+            return _asking(name, value)
+        case ast.Tuple(targets), ast.Tuple(values) if len(targets) == len(values):
+            if not any(isinstance(each, ast.Starred) for each in (*targets, *values)):
+                pairs = zip(targets, values, strict=True)
+                values[:] = [_assigned(*pair, in_constructor) for pair in pairs]
+    return value
 
 
 def _names_in(node: ast.AST) -> set[str]:
@@ -107,12 +121,14 @@ def _asking(name: str, value: ast.expr) -> ast.expr:
             for key, each in zip(value.keys, value.values, strict=True)
         ]
         return value
-    if isinstance(value, ast.Call) and value.keywords:
+    if isinstance(value, ast.Call):
         called = ast.unparse(value.func).rpartition(".")[2]
-        if called in ("dict", "SimpleNamespace", "Namespace") or is_config(called):
+        is_record = called in ("dict", "SimpleNamespace", "Namespace") or is_config(called)
+        if is_record and (value.keywords or called[:1].isupper()):
             for keyword in value.keywords:
                 if keyword.arg:
                     keyword.value = _asking(keyword.arg, keyword.value)
+            value.func, value.args = ast.Name(CONFIGURED, ast.Load()), [value.func, *value.args]
             return value
     arguments = [ast.Constant(name), value, ast.Constant(bool(_names_in(value)))]
     return ast.copy_location(ast.Call(ast.Name(SETTING, ast.Load()), arguments, []), value)

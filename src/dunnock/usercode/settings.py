@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from dunnock.usercode.execution import REQUIRED
 from dunnock.usercode.names import Role, is_for_training, plain, role_of, same_setting
+from dunnock.usercode.records import REQUIRED
 from dunnock.usercode.shapes import Shapes, list_lengths
 
 ASSUMED_CONTEXT = 1024

@@ -34,7 +34,8 @@ def views(names: Iterable[str]) -> list[dict[str, str]]:
         prefixes = [".".join(name.split(".")[:depth]) + "." for name in whole]
         for prefix in dict.fromkeys(prefixes):
             # A model is a large part of its file. An averaged copy of it may be as large.
-            if prefixes.count(prefix) >= max(2, len(whole) // 4):
+            is_large = prefixes.count(prefix) >= max(2, len(whole) // 4)
+            if is_large and not _INDEX.search(prefix):  # an item of a list is only a layer
                 inside = (name for name in whole if name.startswith(prefix))
                 found.append({name.removeprefix(prefix): whole[name] for name in inside})
     return found

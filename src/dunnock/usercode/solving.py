@@ -55,7 +55,8 @@ def _repaired(builder: Builder, trial: Trial) -> Trial:
     guessed = [n for n, each in _free(trial).items() if each.origin is Origin.GUESS]
     unknown = [name for name in guessed if not role_of(name)]
     widths = {n: builder.evidence.guess(n) for n in _free(trial) if role_of(n) is Role.WIDTH}
-    options = [heads, widths, widths | heads, *(dict.fromkeys(unknown, n) for n in (1, 8, 64))]
+    sizes = (1, 8, 64, builder.evidence.guess("width"))
+    options = [widths, heads, widths | heads, *(dict.fromkeys(unknown, n) for n in sizes)]
     for change in filter(None, options):
         if not (repaired := builder.attempt(trial.preset, {**change, **trial.solved})).error:
             return repaired

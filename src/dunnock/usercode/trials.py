@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from dunnock.errors import DunnockError
 from dunnock.usercode.arguments import Caller
-from dunnock.usercode.guard import described, user_code
+from dunnock.usercode.guard import described, muted, user_code
 from dunnock.usercode.names import is_config
 from dunnock.usercode.project import Project
 from dunnock.usercode.scripts import words_in
@@ -44,9 +44,9 @@ class _NoInitialisation(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         target = args[0] if args else kwargs.get("tensor")
-        if getattr(func, "__name__", "") in _FILLS and torch.is_tensor(target):
-            if target.is_meta or isinstance(target, torch.nn.Parameter):
-                return target
+        is_replaced = isinstance(target, torch.nn.Parameter) or getattr(target, "is_meta", False)
+        if getattr(func, "__name__", "") in _FILLS and is_replaced:
+            return target
         return func(*args, **kwargs)
 
 
@@ -71,7 +71,8 @@ class Builder:
     def attempt(self, preset: Preset | None = None, solved: Mapping[str, Any] = {}) -> Trial:
         answers = Answers(self.evidence, preset, solved)
         try:
-            built = self.build(answers, "meta" if self._meta_works else "cpu")
+            with muted():
+                built = self.build(answers, "meta" if self._meta_works else "cpu")
             fit = compare(module_in(built, self.name), self.evidence.shapes)
         except DunnockError as error:
             if self._meta_works and "meta" in str(error.__cause__).lower():
