@@ -1,5 +1,7 @@
 """Hand-built plans against a module: the right ones pass, and no wrong one does."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -98,13 +100,32 @@ def test_a_right_plan_passes(kind, all_positions):
         assert verdict(toy, plan_of(toy), all_positions=all_positions).matches
 
 
+def on_ties(toy):
+    """Puts the first layer's inputs halfway between two of its 8-bit levels.
+
+    Returns a twin whose embedding is off by a millionth, at random to either side. Whichever way
+    a CPU breaks the toy's ties, the twin breaks half of them the other way.
+    """
+    level = 2**-6
+    with torch.no_grad():
+        for table in (toy.tokens.weight, toy.places.weight):
+            table.copy_(torch.randint(-60, 60, table.shape) * level)
+        toy.tokens.weight += level / 2
+        toy.tokens.weight[:, 0], toy.places.weight[:, 0] = 127 * level, 0
+        twin = copy.deepcopy(toy)
+        signs = torch.randn_like(toy.tokens.weight).sign()
+        twin.tokens.weight[:, 1:] += signs[:, 1:] * 127 * level * 1e-6
+    return twin
+
+
 def test_a_right_plan_passes_although_most_of_its_rows_hold_a_flipped_rounding():
-    toy = Toy("rounds", width=256, depth=6)
-    agreement = verdict(toy, plan_of(toy))
+    toy = Toy("rounds", width=128)
+    twin = on_ties(toy)
+    agreement = verdict(toy, plan_of(twin))
     assert agreement.median > 1e-3
     assert agreement.matches
-    assert not verdict(toy, plan_of(toy, activation="relu")).matches
-    assert not verdict(toy, plan_of(toy, wrong_place=90)).matches
+    assert not verdict(toy, plan_of(twin, activation="relu")).matches
+    assert not verdict(toy, plan_of(twin, wrong_place=90)).matches
 
 
 @pytest.mark.parametrize("all_positions", [True, False])
