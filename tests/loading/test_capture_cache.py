@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import dunnock
 import dunnock.capture
@@ -96,6 +97,28 @@ def test_a_stale_entry_is_not_used(tmp_path, captures):
     other = LAYERS.replace("relu", "tanh")  # of the same size, and perhaps in the same second
     (tmp_path / "layers.py").write_text(other)
     matches(new_module(layers=other, seed=1)[0], 4)
+
+
+def test_a_config_that_appears_replaces_what_was_assumed(tmp_path, captures):
+    module = save_project(tmp_path, {"width, heads, block_size": "width, block_size, heads=4"})
+    torch.save(module.state_dict(), tmp_path / "net.pt")
+    logits(tmp_path)
+    (tmp_path / "log.json").write_text("{}")
+    logits(tmp_path)
+    assert len(captures) == 1
+    (tmp_path / "hparams.yaml").write_text("heads: 2")
+    np.testing.assert_allclose(logits(tmp_path), last_rows(module, IDS), atol=2e-5)
+
+
+def test_a_file_that_the_code_reads_through_a_library_is_watched(tmp_path):
+    reads = "= int(pathlib.Path(__file__).with_name('heads.txt').read_text())"
+    save_project(tmp_path)
+    source = (tmp_path / "model.py").read_text().replace("= heads", reads)
+    (tmp_path / "model.py").write_text(f"import pathlib{source}")
+    for heads in (2, 4):
+        (tmp_path / "heads.txt").write_text(str(heads))
+        expected = last_rows(new_module(heads=heads)[0], IDS)
+        np.testing.assert_allclose(logits(tmp_path), expected, atol=2e-5)
 
 
 def test_the_same_words_in_another_folder_are_other_code(tmp_path, monkeypatch):

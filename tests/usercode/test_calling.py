@@ -170,6 +170,13 @@ def test_a_live_module_stays_as_it_was(hobby):
         stand(live, code=None, settings={"n_heads": 2})
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_module_is_refused_by_name():
+    traced = torch.jit.trace(torch.nn.Embedding(30, 30), IDS)
+    with pytest.raises(DunnockError, match="TorchScript"):
+        stand(traced, code=None, settings={})
+
+
 @pytest.mark.parametrize("kind", ["gpt_neox", "mixtral"])
 def test_transformers_models(tmp_path, kind):
     sizes = {"vocab_size": 30, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -216,5 +223,5 @@ def test_code_that_a_model_brings_runs_only_when_trusted(hobby, monkeypatch):
         stand(hobby.folder, code=None, settings={})
     model = stand(hobby.folder, code=None, settings={}, trust_remote_code=True)
     torch.testing.assert_close(model.logits(IDS), hobby.expected)
-    assert hobby.folder / "model.py" in model.sources
+    assert set(model.sources) == {hobby.folder / "model.py", hobby.folder / "config.json"}
     hobby.matching()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dunnock import DunnockError
+from dunnock.text import open_tokenizer
 from dunnock.usercode import stand, user_code
 from support.hobby import BLOCK, IDS, gpt, said
 
@@ -59,7 +60,13 @@ def test_a_script_gives_only_its_definitions(hobby, capsys, has_data):
 
 @pytest.mark.parametrize(
     "script",
-    ["name = input('Who? ')", "import helper\nhelper.go(GPT)", "import sys\nn = int(sys.argv[1])"],
+    [
+        "name = input('Who? ')",
+        "import helper\nhelper.go(GPT)",
+        "import sys\nn = int(sys.argv[1])",
+        "import os\nrank = os.environ['NO_SUCH_RANK']",
+        "assert torch.cuda.device_count() > 99, 'need a GPU'",
+    ],
 )
 def test_other_things_that_scripts_do(hobby, script):
     hobby.write(
@@ -181,6 +188,17 @@ def test_an_exception_shows_the_users_line(hobby, source):
         hobby.stand()
 
 
+@pytest.mark.parametrize(
+    ("line", "shown"), [("exit('no GPU')", "no GPU"), ("input()", "calls input")]
+)
+def test_a_constructor_that_leaves_or_prompts(hobby, line, shown):
+    """Three heads do not divide the default width, but that is not the error to show."""
+    hobby.write("model.py", "from sys import exit", gpt(also=line))
+    hobby.train(gpt(), "GPT(30, 24, 3, 2, 16)")
+    with pytest.raises(DunnockError, match=rf"(?s){shown}.*model\.py, line.*built with n_heads=3"):
+        hobby.stand(n_heads=3)
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), DunnockError("as it is")])
 def test_what_passes_through(error):
     with pytest.raises(type(error)) as caught, user_code():
@@ -208,6 +226,34 @@ def test_an_adapter_that_loads_the_weights_and_brings_a_tokenizer(hobby):
     assert {each.name for each in model.sources} == {"adapter.py", "model.py"}
     with pytest.raises(DunnockError, match="--set heads=N"):
         hobby.stand("adapter.py:load")
+
+
+@pytest.mark.parametrize("loads", [True, False])
+def test_an_adapter_that_forgets_the_weights(hobby, loads):
+    hobby.make(gpt(), MAKE)
+    body = "m.load_state_dict(torch.load(checkpoint))" if loads else "pass"
+    hobby.write(
+        "a.py", f"from model import GPT\ndef load(checkpoint): m = {MAKE}; {body}; return m"
+    )
+    assert ("does not hold the weights" in said(hobby.stand("a.py:load"))) != loads
+
+
+def test_a_tokenizer_is_user_code_too(hobby, capsys):
+    hobby.make(gpt(), MAKE)
+    adapter = f"""
+    from model import GPT
+    class Letters:
+        def encode(self, text): return 1 / 0
+        def decode(self, ids): return print("decoding") or "ba"[ids[0]]
+    def load(): return {MAKE}, Letters()
+    """
+    hobby.write("adapter.py", adapter)
+    tokenizer = hobby.stand("adapter.py:load").tokenizer
+    assert tokenizer.decode([1]) == "a"
+    assert capsys.readouterr() == ("", "decoding\n")
+    assert open_tokenizer(tokenizer, 30).size == 2
+    with pytest.raises(DunnockError, match=r"adapter\.py, line \d+\n.*1 / 0"):
+        tokenizer.encode("a")
 
 
 @pytest.mark.parametrize(

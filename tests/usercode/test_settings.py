@@ -104,6 +104,23 @@ def test_sibling_files(hobby, name, text):
     assert hobby.folder / name in model.sources
 
 
+@pytest.mark.parametrize("heads", ["3.0", '"3"'])
+def test_a_count_that_is_written_another_way(hobby, heads):
+    hobby.make(gpt("vocab_size, d_model, n_heads, n_layers, max_len"), MAKE)
+    hobby.write("hparams.json", f'{{"n_heads": {heads}}}')
+    hobby.matching()
+
+
+@pytest.mark.parametrize("name", ["hparams.json", "config.yaml"])
+def test_a_config_that_cannot_be_read_is_named(hobby, name):
+    hobby.make(gpt(), MAKE)
+    hobby.write(name, '{"n_heads": 3,')
+    assert f"{name} cannot be read" in said(hobby.stand())
+    hobby.write("model.py", gpt("vocab_size, d_model, n_heads, n_layers, max_len"))
+    with pytest.raises(DunnockError, match=rf"--set n_heads=N.*\n.*{name} cannot be read"):
+        hobby.stand()
+
+
 def test_a_sibling_of_other_sizes_gives_no_head_count(hobby):
     hobby.make(gpt("vocab_size, d_model, n_heads, n_layers, max_len"), MAKE)
     hobby.write("config.yaml", "d_model: 48\nn_heads: 4\nn_layers: 5")
@@ -121,6 +138,12 @@ def test_shapes_show_sizes_of_any_name_and_switches(hobby):
     save = "{k: v for k, v in m.state_dict().items() if k != 'head.weight'}"
     hobby.make(source, "GPT(30, 24, 3, 2, 16, 8 / 3, True, True)", save=save)
     assert hobby.matching(n_head=3).context == 16
+
+
+def test_a_guess_is_corrected_before_a_constant_of_the_same_value(hobby):
+    also = "self.a, self.b = nn.Linear(d, size), nn.Linear(READERS * size, READERS * size)"
+    hobby.make("READERS = 2\n" + gpt("size", "30, 24, 3, 2, 16", also=also), "GPT(10)")
+    assert hobby.matching().settings == {"READERS": 2, "size": 10}
 
 
 def test_a_default_that_no_shape_confirms_is_said_aloud(hobby):
@@ -187,6 +210,12 @@ def test_a_lacking_weight_is_an_error(hobby):
     hobby.make(gpt(), MAKE, save="{k: v for k, v in m.state_dict().items() if 'head' not in k}")
     with pytest.raises(DunnockError, match=r"the checkpoint lacks head\.weight"):
         hobby.stand(n_heads=3)
+
+
+def test_another_models_weights_are_compared_with_the_whole(hobby):
+    hobby.make(gpt(), MAKE, save="{'other.weight': torch.ones(8, 8)}")
+    with pytest.raises(DunnockError, match="do not fit GPT"):
+        hobby.stand()
 
 
 def test_a_part_of_the_model_does_not_pass_for_it(hobby):

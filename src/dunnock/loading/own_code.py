@@ -10,6 +10,7 @@ from dunnock.checkpoints import Checkpoint
 from dunnock.checkpoints.huggingface import shards_of
 from dunnock.errors import DunnockError
 from dunnock.loading.identity import Found
+from dunnock.loading.nearby import configs_digest
 from dunnock.loading.packs import facts_of, info_of
 from dunnock.loading.running import Runtime
 from dunnock.loading.source import Source
@@ -94,6 +95,7 @@ def _kept(cache: CaptureCache, standing: Standing, verified: "Verified") -> Stor
     if is_own and isinstance(model.tokenizer, str | os.PathLike):
         sources += filter(Path.is_file, [Path(tokenizer.source)])
     facts = facts_of(standing.info(verified.context)) | {"own_tokenizer": is_own}
+    facts |= {"searched": list(map(str, model.searched)), "configs": configs_digest(model.searched)}
     kept = tokenizer if is_own and can_store(tokenizer) else None
     return cache.keep(
         Stored(verified.plan, verified.context.length, facts, tokenizer=kept), sources
@@ -102,6 +104,8 @@ def _kept(cache: CaptureCache, standing: Standing, verified: "Verified") -> Stor
 
 def _cached(stored: Stored, source: Source, checkpoint: Checkpoint | None) -> Found | None:
     if (info := info_of(stored.facts, stored.context)) is None:
+        return None
+    if stored.facts.get("configs") != configs_digest(stored.facts.get("searched", ())):
         return None
     if stored.facts.get("own_tokenizer") and stored.tokenizer is None:
         # It exists only as code, which has to run. The capture is still spared.

@@ -127,14 +127,14 @@ def failure(builder: Builder, trial: Trial, checkpoint: object) -> DunnockError:
         and not is_for_training(name)
         and role_of(name) not in (Role.VOCABULARY, Role.WIDTH, Role.LAYERS, Role.CONTEXT)
     ]
+    firm = [n for n, each in trial.answers.items() if each.is_firm and not is_for_training(n)]
     if trial.fit:
-        firm = [n for n, each in trial.answers.items() if each.is_firm and not is_for_training(n)]
         problem = f"The weights of {checkpoint} do not fit {builder.name}: {trial.fit.problems()}."
-        problem += f"\nIt was built with {_pairs(trial.answers, firm)}." if firm else ""
         way_out = "Check that this is the code that was trained, or correct a size with --set"
     else:
         problem = str(trial.error)
         way_out = "Correct that, or give a setting with --set"
+    problem += f"\nIt was built with {_pairs(trial.answers, firm)}." if firm else ""
     if guessed:
         way_out = f"No file records {listed(guessed, 20)}. Add {_flags(guessed)}"
     return DunnockError(f"{problem}\n{way_out}. {adapter(builder, trial.answers, guessed)}")

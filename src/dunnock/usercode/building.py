@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,11 @@ from dunnock.usercode.names import is_config
 from dunnock.usercode.pickled import unpickle
 from dunnock.usercode.project import Project
 from dunnock.usercode.settings import Answer, Answers, Evidence, Origin, Preset
-from dunnock.usercode.siblings import presets_near, recorded_in
+from dunnock.usercode.siblings import folders_near, presets_near, recorded_in, unreadable_near
 from dunnock.usercode.solving import solve, unseen
-from dunnock.usercode.tables import tokenizer_in
+from dunnock.usercode.tables import guard_methods, tokenizer_in
 from dunnock.usercode.trials import Builder, Trial, module_in
-from dunnock.usercode.weights import in_float32, load_weights
+from dunnock.usercode.weights import holds_other_weights, in_float32, load_weights
 
 # What the Stream Mixer's script builds when its checkpoint has no config.
 _STREAM_MIXER = Preset(None, {"n_embd": 128, "n_layer": 4, "n_streams": 16, "stream_dim": 64})
@@ -41,6 +41,7 @@ class Built:
     file: Path | None = None
     step: int | None = None
     loss: float | None = None
+    searched: tuple[Path, ...] = ()
 
 
 def build(
@@ -71,15 +72,25 @@ def build(
     builder, trial = _chosen(project, evidence, checkpoint)
     hidden = unseen(builder, trial)
     advice.require_used(evidence, trial.answers)
-    advice.require_known(builder, trial, hidden)
-    notes = advice.assumptions(builder, trial, hidden)
+    unreadable = list(unreadable_near(checkpoint.path, _folders(project))) if hidden else []
+    try:
+        advice.require_known(builder, trial, hidden)
+    except DunnockError as error:
+        raise DunnockError("\n".join([str(error), *unreadable])) from None
+    notes = advice.assumptions(builder, trial, hidden) + unreadable
     if os.path.isdir(source):
         notes.insert(0, f"Took {checkpoint.path}, the newest checkpoint in {source}.")
     made = builder.build(Answers(evidence, trial.preset, trial.solved), "cpu")
     assert trial.fit
     notes += load_weights(module_in(made, builder.name), checkpoint, trial.fit)
     read = [trial.preset.file] if trial.preset and trial.preset.file else []
-    return _finished(project, made, trial.answers, notes, checkpoint, read)
+    built = _finished(project, made, trial.answers, notes, checkpoint, read)
+    searched = folders_near(checkpoint.path, _folders(project)) if hidden else []
+    return replace(built, searched=tuple(searched))
+
+
+def _folders(project: Project) -> list[Path]:
+    return [Path(project.main.__file__ or "").parent, *project.folders]
 
 
 def _loads_itself(target: Any) -> bool:
@@ -104,7 +115,14 @@ def _adapted(
     asked = {each.name for each in parameters_of(builder.target)} & answers.log.keys()
     advice.require_given(builder, {name: answers.log[name] for name in sorted(asked)})
     found = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(path, "", {}, {})
-    return _finished(builder.project, made, answers.log, [], found)
+    notes = []
+    if holds_other_weights(module_in(made, builder.name), found):
+        notes.append(
+            f"The module that {builder.name} returns does not hold the weights of {found.path}. A "
+            "function that takes `checkpoint` must load them itself; drop that argument to have "
+            "them loaded."
+        )
+    return _finished(builder.project, made, answers.log, notes, found)
 
 
 def _chosen(project: Project, evidence: Evidence, checkpoint: Checkpoint) -> tuple[Builder, Trial]:
@@ -143,8 +161,7 @@ def _takes_all(trial: Trial, evidence: Evidence) -> bool:
 def _presets(builder: Builder, checkpoint: Checkpoint) -> list[Preset]:
     target, project = builder.target, builder.project
     order = [each.name for each in parameters_of(target)]
-    folders = [Path(project.main.__file__ or "").parent, *project.folders]
-    presets = presets_near(checkpoint.path, folders, builder.name, order)
+    presets = presets_near(checkpoint.path, _folders(project), builder.name, order)
     is_mixer = hasattr(target, "from_config") and hasattr(target, "forward_with_states")
     has_config = any(map(is_config, checkpoint.extras))
     return [_STREAM_MIXER, *presets] if is_mixer and not has_config else presets
@@ -163,22 +180,25 @@ def _finished(
     tokenizer = next((each for each in others if not isinstance(each, dict | int | None)), None)
     if tokenizer is None:
         tokenizer = tokenizer_in(project, module)
+    if type(tokenizer).__module__ in project.modules:
+        guard_methods(tokenizer)
     beside = [checkpoint.path.with_name(name) for name in ("config.json", _meta(checkpoint.path))]
     sources = [
         *project.files,
-        *project.execution.data,
+        *project.data,
         *(read or []),
         *filter(Path.is_file, beside),
     ]
     if project.main.__file__:
         sources.append(Path(project.main.__file__))
+    distinct = dict.fromkeys(path.absolute() for path in sources)
     return Built(
         in_float32(module),
         {name: each for name, each in answers.items() if each.origin is not Origin.DERIVED},
         recorded_in(checkpoint),
         (*project.execution.notes.values(), *notes),
         tokenizer,
-        tuple(dict.fromkeys(path.absolute() for path in sources if path != checkpoint.path)),
+        tuple(path for path in distinct if path != checkpoint.path.absolute()),
         checkpoint.path,
         checkpoint.step,
         checkpoint.loss,

@@ -64,21 +64,28 @@ def candidates(project: Project, shapes: Shapes) -> Iterator[list[str]]:
             f"{project.place} defines no torch.nn.Module. Name the file that does{hint}.{causes}"
         )
     tops = [[name.partition(".")[0] for name in view] for view in views(shapes)]
+    parts = {name for kind in classes.values() for name in _called(project, kind)}
 
-    def score(name: str) -> tuple[float, bool, bool, int]:
+    def score(name: str) -> tuple[float, bool, bool, int, bool]:
         """The share of the tensors that it assigns, under the shortest prefix that serves."""
         assigned = _assigned(project, classes[name])
         shares = [sum(name in assigned for name in top) / max(len(shapes), 1) for top in tops]
         best = max(shares)
         runs = classes[name].forward is not torch.nn.Module.forward  # type: ignore[attr-defined]
         is_own = classes[name].__module__ == project.main.__name__
-        return round(best, 1), runs, is_own, -shares.index(best)
+        return round(best, 1), runs, is_own, -shares.index(best), name not in parts
 
     scores = {name: score(name) for name in classes}
     ranks = sorted(set(scores.values()), reverse=True)
     for rank in ranks[:1] + [each for each in ranks[1:4] if each[0] >= 0.4]:
         yield [name for name in classes if scores[name] == rank]
     yield from ([name] for name in _functions(project) if _FACTORY.fullmatch(name))
+
+
+def _called(project: Project, kind: type) -> set[str]:
+    tree = project.tree_of(kind)
+    calls = (node for node in (ast.walk(tree) if tree else ()) if isinstance(node, ast.Call))
+    return {ast.unparse(each.func) for each in calls} - {kind.__name__}
 
 
 def _assigned(project: Project, kind: type) -> set[str]:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +23,8 @@ from dunnock.usercode.names import Role, role_of
 from dunnock.usercode.records import REQUIRED
 from dunnock.usercode.rewriting import rewrite
 from dunnock.usercode.scripts import Source, bound_by, globals_read, is_main_guard
+
+_SURROUNDINGS = re.compile(r"cuda|CUDA|argv|environ|getenv")
 
 
 class _Acting(BaseException):
@@ -125,7 +128,8 @@ class Execution:
         follows = isinstance(error, NameError) and error.name in known
         # The data, the GPU and the command line of the training run are not here.
         absent = isinstance(error, OSError | ImportError | SystemExit | MissingLibraryError)
-        absent = absent or "cuda" in str(error).lower() or "argv" in ast.unparse(statement)
+        text = "" if isinstance(statement, ast.ClassDef) else ast.unparse(statement)
+        absent = absent or bool(_SURROUNDINGS.search(f"{error} {text}"))
         if not (follows or absent or file.path in self.notes):
             raise error
         earlier = self.failures.get(getattr(error, "name", "")) if follows else None

@@ -53,7 +53,7 @@ class _Output:
     @contextlib.contextmanager
     def diverted(self) -> Iterator[None]:
         with self._lock:
-            if sys.stdout is not self:  # type: ignore[comparison-overlap]
+            if sys.stdout is not self:
                 self._real, sys.stdout = sys.stdout, self
             self._threads.append(threading.get_ident())
         try:
@@ -61,7 +61,7 @@ class _Output:
         finally:
             with self._lock:
                 self._threads.remove(threading.get_ident())
-                if not self._threads and sys.stdout is self:  # type: ignore[comparison-overlap]
+                if not self._threads and sys.stdout is self:
                     sys.stdout = self._real
 
 
@@ -70,14 +70,16 @@ muted = _OUTPUT.muted
 
 
 @contextlib.contextmanager
-def user_code(doing: str = "Running the model") -> Iterator[None]:
+def user_code(
+    doing: str = "Running the model", passing: type[Exception] = DunnockError
+) -> Iterator[None]:
     """Sends prints to standard error, and turns an exception into one that shows its line."""
     with _OUTPUT.diverted():
         try:
             yield
-        except DunnockError:
+        except (DunnockError, passing):
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise DunnockError(f"{doing} failed: {described(error)}") from error
 
 

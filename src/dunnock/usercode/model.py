@@ -45,5 +45,7 @@ class UserModel:
     file: Path | None = None
     step: int | None = None
     loss: float | None = None
+    searched: tuple[Path, ...] = ()
+    """The folders where a new or changed config could alter a setting that no shape confirms."""
     step_difference: float | None = None
     """The largest gap between the logits of the module's step and `logits`, if it has a step."""

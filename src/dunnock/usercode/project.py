@@ -19,6 +19,7 @@ from typing import Any
 from dunnock.errors import DunnockError
 from dunnock.usercode.execution import Execution, File
 from dunnock.usercode.guard import is_users, user_code
+from dunnock.usercode.reading import files_opened
 from dunnock.usercode.records import configured, parsed
 from dunnock.usercode.rewriting import CONFIGURED, PARSED, SETTING, UNCOMPILED, uncompiled
 from dunnock.usercode.scripts import Source
@@ -38,6 +39,7 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self.files: dict[Path, File] = {}
         self.modules: dict[str, ModuleType] = {}
         self.execution = Execution(lambda name, value, is_derived: value, [])
+        self._opened: list[str] = []
         self._entered = self._is_loaded = False
 
     @property
@@ -45,6 +47,17 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         """The folder from which the main file has the name that it has here."""
         path = Path(self.main.__file__ or "").absolute()
         return path.parents[self.main.__name__.count(".") + (path.stem == "__init__")]
+
+    @property
+    def data(self) -> list[Path]:
+        """The files that its code has read. Those of the system and of libraries are left out."""
+        near = [
+            path.absolute()
+            for path in map(Path, dict.fromkeys(self._opened))
+            if not path.is_absolute() or any(map(path.is_relative_to, self.folders))
+        ]
+        own = [path for path in near if path.is_file() and is_users(str(path))]
+        return [*map(Path, self.execution.data), *own]
 
     def load(self, ask: Callable[[str, Any, bool], Any]) -> None:
         """`ask` gives each constant its value. The files run again if any has changed."""
@@ -81,7 +94,8 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), self)
             self._entered = True
             try:
-                yield
+                with files_opened(self._opened):
+                    yield
             finally:
                 self._entered = False
                 sys.meta_path.remove(self)

@@ -21,6 +21,8 @@ def from_live(module: torch.nn.Module) -> Built:
     """A copy, so that the caller's module keeps its mode, type and device, and may train on."""
     while isinstance(module, _WRAPPERS) or "_orig_mod" in module._modules:
         module = module.get_submodule("module" if isinstance(module, _WRAPPERS) else "_orig_mod")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise DunnockError("This is a TorchScript module. Pass the one that it was made from.")
     copies: dict[int, Any] = {}
     for part in module.modules():
         for each in (*part._parameters.values(), *part._buffers.values(), *vars(part).values()):
@@ -99,9 +101,12 @@ def from_transformers(
     spare = sorted(report["unexpected_keys"])
     notes = [f"The module has no place for {', '.join(spare[:4])}, so they were left out."]
     make_plain(module)
-    code = Path(sys.modules[type(module).__module__].__file__ or "")
-    sources = [folder / "config.json", code]
-    sources += [*folder.glob("*.py"), *code.parent.glob("*.py")] if runs_code else []
+    sources = [folder / "config.json"]
+    if not runs_code:
+        sources.append(Path(sys.modules[type(module).__module__].__file__ or ""))
+    elif place == str(folder):
+        # The originals. What transformers imports is a copy that it may have only just made.
+        sources += folder.glob("*.py")
     return Built(
         in_float32(module),
         recorded=config.get_text_config().to_dict(),

@@ -30,11 +30,13 @@ def parsed(ask: Ask, parse: Callable[..., Any]) -> Any:
     parser = getattr(parse, "__self__", None)
     if not isinstance(parser, argparse.ArgumentParser):
         return parse()
-    for each in (*parser._actions, *parser._mutually_exclusive_groups):
+    options: list[Any] = [*parser._actions, *parser._mutually_exclusive_groups]
+    for each in options:
         each.required = False
     result = parse([])
-    fields = vars(result[0] if isinstance(result, tuple) else result)
-    fields.update({name: _asked(ask, name, value) for name, value in fields.items()})
+    namespace = result[0] if isinstance(result, tuple) else result
+    for name, value in vars(namespace).items():
+        setattr(namespace, name, _asked(ask, name, value))
     return result
 
 

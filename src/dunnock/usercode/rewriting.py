@@ -25,7 +25,7 @@ def uncompiled(target: Any = None, *_: object, **__: object) -> Any:
 
 
 def rewrite(tree: ast.Module) -> ast.Module:
-    tree = _Portable().visit(tree)
+    _Portable().visit(tree)
     _ask_in(tree.body)
     return ast.fix_missing_locations(tree)
 

@@ -125,7 +125,11 @@ class Source:
     def to_run(self, entry: str | None) -> tuple[list[ast.stmt], tuple[str, int] | None]:
         """The statements to import, and the first thing that is left undone, with its line."""
         actions = [(act, each.lineno) for each in self.statements if (act := self.action_of(each))]
-        modules = {each.name for each in self.statements if _is_network(each)}
+        modules = {
+            each.name
+            for each in self.statements
+            if isinstance(each, ast.ClassDef) and _is_network(each)
+        }
         roots = [name for name in self._binders if is_config(name) or name in _TOKENIZER_NAMES]
         needed = set(self.behind([*modules, *roots, "sys", entry or ""]))
 
@@ -153,10 +157,9 @@ def _of_modules(statement: ast.stmt) -> Iterator[str]:
             yield node.name
 
 
-def _is_network(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.ClassDef) and (
-        any(getattr(each, "name", "") == "forward" for each in statement.body)
-        or any(re.search("Module|Model", ast.unparse(base)) for base in statement.bases)
+def _is_network(statement: ast.ClassDef) -> bool:
+    return any(getattr(each, "name", "") == "forward" for each in statement.body) or any(
+        re.search("Module|Model", ast.unparse(base)) for base in statement.bases
     )
 
 
@@ -172,7 +175,7 @@ def words_in(statements: Iterable[ast.AST]) -> set[str]:
     words = set()
     for statement in statements:
         # The keys of a dict of settings are written there, not read.
-        written = set()
+        written: set[int] = set()
         for node in ast.walk(statement):
             if isinstance(node, ast.Dict):
                 written.update(map(id, node.keys))

@@ -110,7 +110,9 @@ class Answers:
         elif answer is None:
             answer = Answer(self.evidence.guess(name), Origin.GUESS)
         else:
-            value = _like(default, answer.value)
+            value = _like(
+                1 if role_of(name) in _SIZES and default is REQUIRED else default, answer.value
+            )
             answer = Answer(value, answer.origin, answer.key, answer.is_firm)
         self.log[name] = answer
         return answer.value
@@ -170,5 +172,7 @@ def _like(default: Any, value: Any) -> Any:
                 return torch.float32
             return getattr(torch.nn, leaf, None) or getattr(torch.nn.functional, leaf)
     if type(default) is int and isinstance(value, float) and value.is_integer():
+        return int(value)
+    if type(default) is int and isinstance(value, str) and value.isdecimal():
         return int(value)
     return value

@@ -58,13 +58,18 @@ def recorded_in(checkpoint: Checkpoint) -> dict[str, Any]:
     return flattened(groups) | flattened(checkpoint.settings)
 
 
+def folders_near(checkpoint: Path, code: Sequence[Path]) -> list[Path]:
+    beside = Path(os.path.abspath(checkpoint)).parents[:2]
+    tops = dict.fromkeys([beside[0], *code, *beside[1:]])
+    return [each / sub for each in tops for sub in ("", *_SUBFOLDERS)]
+
+
 def presets_near(
     checkpoint: Path, code: Sequence[Path], name: str, order: list[str]
 ) -> list[Preset]:
     """Nearest first. `order` names the parameters of `name`, to read the calls that build it."""
-    beside = Path(os.path.abspath(checkpoint)).parents[:2]
     presets = []
-    for path in _files([beside[0], *code, *beside[1:]], checkpoint.stem)[:_MOST_FILES]:
+    for path in _files(folders_near(checkpoint, code), checkpoint.stem)[:_MOST_FILES]:
         # It may be no config at all, and a setting that is needed will be asked for.
         with contextlib.suppress(DunnockError, ValueError, SyntaxError, RecursionError):
             groups = _python(path, name, order) if path.suffix == ".py" else _sections(_data(path))
@@ -72,9 +77,19 @@ def presets_near(
     return presets
 
 
+def unreadable_near(checkpoint: Path, code: Sequence[Path]) -> Iterator[str]:
+    """A note for each config that might have held a setting which had to be assumed."""
+    for path in _files(folders_near(checkpoint, code), checkpoint.stem)[:_MOST_FILES]:
+        if path.suffix != ".py" and is_config(path.stem):
+            try:
+                _parsed(path)
+            except (DunnockError, ValueError, RecursionError) as error:
+                yield f"{path} cannot be read, so no setting was taken from it: {str(error)[:200]}"
+
+
 def _files(folders: Sequence[Path], stem: str) -> list[Path]:
     found = []
-    for folder in (each / sub for each in dict.fromkeys(folders) for sub in ("", *_SUBFOLDERS)):
+    for folder in folders:
         with contextlib.suppress(OSError):
             paths = [each for each in folder.iterdir() if each.suffix in _SUFFIXES]
             found += sorted(
@@ -113,8 +128,8 @@ def _parsed(path: Path) -> object:
     try:
         # Lightning's hparams.yaml and a dumped Namespace tag their objects. The fields are enough.
         return yaml.safe_load(re.sub(r"!!python/\S+", "", read_text(path)))
-    except yaml.YAMLError:
-        return None
+    except yaml.YAMLError as error:
+        raise ValueError(" ".join(str(error).split())) from error
 
 
 def _sections(content: object, depth: int = 0) -> Iterator[dict[str, Any]]:

@@ -60,7 +60,8 @@ def _repaired(builder: Builder, trial: Trial) -> Trial:
     for change in filter(None, options):
         if not (repaired := builder.attempt(trial.preset, {**change, **trial.solved})).error:
             return repaired
-    return trial
+    # With the stored width, the error is more likely the real one.
+    return builder.attempt(trial.preset, {**widths, **trial.solved}) if widths else trial
 
 
 def _changed(builder: Builder, trial: Trial, change: dict[str, Any]) -> Trial:
@@ -90,7 +91,11 @@ def _changes(builder: Builder, trial: Trial) -> Iterator[dict[str, Any]]:
     assert trial.fit
     free = {name: each.value for name, each in _free(trial).items()}
     derived = [name for name in free if trial.answers[name].origin is Origin.DERIVED]
-    names = sorted(free, key=lambda n: (n in derived, role_of(n) is Role.HEADS, not role_of(n)))
+    # A value that was made up is wrong sooner than one that the author wrote.
+    written = [name for name in free if trial.answers[name].origin is not Origin.GUESS]
+    names = sorted(
+        free, key=lambda n: (n in derived, role_of(n) is Role.HEADS, n in written, not role_of(n))
+    )
     sizes = trial.fit.sizes
     proposals: list[tuple[int, str, Any]] = []
     for name in names:

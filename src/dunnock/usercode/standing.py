@@ -104,6 +104,7 @@ def _examined(built: Built, given_context: int | None) -> UserModel:
         built.file,
         built.step,
         built.loss,
+        searched=built.searched,
         step_difference=gap,
     )
 

@@ -1,5 +1,6 @@
 """A tokenizer that the user's code plainly holds."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,8 +26,20 @@ class CodeTokenizer:
             return [int(each) for each in self.to_ids(text)]
 
     def decode(self, ids: Sequence[int]) -> str:
-        with user_code("Decoding"):
+        with _decoding():
             return self.to_text(list(ids))
+
+
+def _decoding() -> Any:
+    """A failed look-up is how the model's padding rows are told from tokens."""
+    return user_code("Decoding", passing=LookupError)
+
+
+def guard_methods(tokenizer: Any) -> None:
+    """In place and not by a wrapper, since the rest of it shows how it can be stored."""
+    for name, guard in (("encode", user_code("Encoding the prompt")), ("decode", _decoding())):
+        with contextlib.suppress(AttributeError):
+            object.__setattr__(tokenizer, name, guard(getattr(tokenizer, name)))
 
 
 def tokenizer_in(project: Project, module: torch.nn.Module) -> object:

@@ -9,7 +9,7 @@ from dunnock.checkpoints import Checkpoint, Tensor
 from dunnock.dtypes import BFLOAT16, name_of, to_float32
 from dunnock.errors import DunnockError, listed
 from dunnock.notices import Progress
-from dunnock.usercode.shapes import Fit
+from dunnock.usercode.shapes import Fit, compare
 
 
 def load_weights(module: torch.nn.Module, checkpoint: Checkpoint, fit: Fit) -> list[str]:
@@ -38,6 +38,19 @@ def load_weights(module: torch.nn.Module, checkpoint: Checkpoint, fit: Fit) -> l
     if fit.unsaved:
         notes.append(f"The checkpoint lacks {listed(fit.unsaved, 4)}, so the code's own are used.")
     return notes
+
+
+def holds_other_weights(module: torch.nn.Module, checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint has the module's matrices by name and shape, but none by value."""
+    fit = compare(module, {name: each.shape for name, each in checkpoint.tensors.items()})
+    state = module.state_dict()
+    matrices = {name: stored for name, stored in fit.names.items() if state[name].dim() == 2}
+
+    def is_loaded(name: str, stored: str) -> bool:
+        value = _read(stored, checkpoint.tensors[stored]).float()
+        return torch.allclose(converted(state[name]).float(), value, rtol=1e-2, atol=1e-4)
+
+    return fit.fits and bool(matrices) and not any(map(is_loaded, matrices, matrices.values()))
 
 
 def _read(name: str, tensor: Tensor) -> torch.Tensor:
