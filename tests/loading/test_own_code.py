@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -201,3 +202,11 @@ def test_every_command_takes_code(tmp_path):
     assert (facts["family"], facts["backend"], facts["context"]) == ("Net", "native", 72)
     assert dunnock_command("chat", *model, "-p", "Hi", "-n", 3, cwd=tmp_path)[0] == 0
     assert "decode" in dunnock_command("bench", *model, "--repeats", 1, cwd=tmp_path)[1]
+
+
+def test_the_manuals_adapter(tmp_path):
+    module = save_project(tmp_path)
+    manual = (Path(__file__).parents[2] / "docs/your-own-model.md").read_text()
+    (tmp_path / "adapter.py").write_text(manual.split("```python\n")[1].split("```")[0])
+    model = dunnock.load(tmp_path / "net.pt", code=tmp_path / "adapter.py:load", backend="native")
+    np.testing.assert_allclose(model.logits(IDS), last_rows(module, IDS), atol=2e-5)
