@@ -53,11 +53,11 @@ void bind_program(nb::module_& module) {
   bind_enums(module);
 
   nb::class_<Scoring>(module, "Scoring")
-      .def("__init__",
-           [](Scoring* self, const Code& code, int terms, const ShapedSlots& tables, bool softmax) {
-             new (self) Scoring(as_structs<Instruction>(code), terms,
-                                as_structs<ScoreTable>(tables), softmax);
-           });
+      .def("__init__", [](Scoring* self, const Code& code, int terms, const ShapedSlots& tables,
+                          bool softmax, std::vector<float> sinks) {
+        new (self) Scoring(as_structs<Instruction>(code), terms, as_structs<ScoreTable>(tables),
+                           softmax, std::move(sinks));
+      });
 
   nb::class_<NamedProgram>(module, "Program")
       .def("__init__", [](NamedProgram* self, const Isa& isa,

@@ -71,8 +71,8 @@ __attribute__((noinline)) void cache_tile(Table left, const char* right, size_t 
       [&](int row, int vector, Floats sum) { store(sums.row(row) + vector * kLanes, sum); });
 }
 
-// Replaces scores [begin, end) with their exponentials, and returns the sum.
-inline float exponentiate(float* scores, int begin, int end) {
+// Replaces scores [begin, end) with their exponentials, and returns the sum with the sink's.
+inline float exponentiate(float* scores, int begin, int end, float sink) {
   const int first = begin / kLanes * kLanes, last = divide_up(end, kLanes) * kLanes;
   const auto hide_unseen = [&](int start) {
     const Ints positions = lane_numbers() + start;
@@ -81,8 +81,8 @@ inline float exponentiate(float* scores, int begin, int end) {
   };
   hide_unseen(first);
   hide_unseen(last - kLanes);
-  const float best = largest_of(scores + first, last - first);
-  Floats sum = {};
+  const float best = larger(largest_of(scores + first, last - first), sink);
+  Floats sum = exp_of_negative(lane_numbers() == 0 ? splat(sink - best) : splat(-kInfinity));
   for (int i = first; i < last; i += kLanes) {
     const Floats weights = exp_of_negative(load(scores + i) - best);
     store(scores + i, weights);
@@ -125,7 +125,8 @@ class Attender {
       const Query& query = work_.queries[q];
       const int begin = query.begin - origin_, end = query.end - origin_;
       if (rescoring) rescoring->rescore(rescoring->context, q, scores_.row(q) + begin);
-      totals[q] = !rescoring || rescoring->softmax ? exponentiate(scores_.row(q), begin, end) : 1;
+      const bool softmax = !rescoring || rescoring->softmax;
+      totals[q] = softmax ? exponentiate(scores_.row(q), begin, end, query.sink) : 1;
     }
     for (int page = 0; page < page_count_; ++page) weigh(page);
     for (int q = 0; q < work_.count; ++q) {

@@ -76,6 +76,7 @@ struct Query {
   const float* input;  // [key_size]
   float* output;       // [value_size]
   int begin, end;      // the positions that it sees
+  float sink;          // the score of one more key, which has no value; -infinity for none
 };
 
 // Changes a query's scaled products, given from its first position on, before they become weights.

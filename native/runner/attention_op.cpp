@@ -152,7 +152,8 @@ class Attend : public BatchOp {
       const int head = task.head * group_ + member;
       work.queries[work.count++] = {step.at(queries_, row) + head * work.head.key_size,
                                     step.at(output_, row) + head * work.head.value_size,
-                                    first_seen(step.rows[row]), step.rows[row].visible};
+                                    first_seen(step.rows[row]), step.rows[row].visible,
+                                    scoring_ ? scoring_->sink(head) : Scoring::kNoSink};
       if (++member == group_) member = 0, ++row;
     }
     if (scoring_) return attend_with_scoring(step, task, work);
@@ -215,6 +216,8 @@ std::unique_ptr<BatchOp> make_attention(const Layout& layout, int channel, Slot 
   if (scoring) {
     require(scoring->terms() <= (shape.halves ? 0 : shape.key_size),
             "terms lie within float32 keys");
+    require(scoring->sinks() == 0 || scoring->sinks() == group * shape.heads,
+            "there is a sink for each head, or none");
     for (const ScoreTable& table : scoring->tables()) {
       require(table.heads == 1 || table.heads == group * shape.heads,
               "a table of scores is for one head or for each");

@@ -35,11 +35,12 @@ void read_distances(const float* entries, int size, int first, int count, float*
 }  // namespace
 
 Scoring::Scoring(const std::vector<Instruction>& program, int terms, std::vector<ScoreTable> tables,
-                 bool softmax)
+                 bool softmax, std::vector<float> sinks)
     : formula_(input_count(terms, tables.size()), program),
       terms_(terms),
       tables_(std::move(tables)),
-      softmax_(softmax) {
+      softmax_(softmax),
+      sinks_(std::move(sinks)) {
   for (const auto& [slot, heads, queries, keys] : tables_) {
     require(slot.space == kConstants && heads > 0 && queries >= 0 && keys > 0 &&
                 slot.width == 1.0 * heads * std::max(queries, 1) * keys,

@@ -1,6 +1,7 @@
 // How an attention weighs its keys, where that is more than a softmax of scaled products.
 #pragma once
 
+#include <limits>
 #include <vector>
 
 #include "runner/formula.h"
@@ -19,11 +20,15 @@ struct ScoreTable {
 // of each table.
 class Scoring {
  public:
+  static constexpr float kNoSink = -std::numeric_limits<float>::infinity();
+
   Scoring(const std::vector<Instruction>& program, int terms, std::vector<ScoreTable> tables,
-          bool softmax);
+          bool softmax, std::vector<float> sinks);
 
   int terms() const { return terms_; }
   bool softmax() const { return softmax_; }
+  int sinks() const { return static_cast<int>(sinks_.size()); }
+  float sink(int head) const { return sinks_.empty() ? kNoSink : sinks_[head]; }
   const std::vector<ScoreTable>& tables() const { return tables_; }
   size_t scratch_floats() const { return formula_.scratch_floats(); }
 
@@ -38,6 +43,7 @@ class Scoring {
   int terms_;
   std::vector<ScoreTable> tables_;
   bool softmax_;
+  std::vector<float> sinks_;  // [heads], or empty
 };
 
 }  // namespace dunnock

@@ -118,6 +118,7 @@ class Scoring:
         terms: int,
         tables: Sequence[tuple[Slot, int, int, int]],
         softmax: bool,
+        sinks: Sequence[float],
         /,
     ) -> None: ...
 

@@ -219,6 +219,20 @@ def gated_decay(m, x):
     return merged((q @ k.mT * decay) @ v)
 
 
+def with_sinks(m, x):
+    q, k, v = m.qkv(x)
+    scores = (q @ k.mT).masked_fill(~past(x), -math.inf)
+    joined = torch.cat([scores, m.weight("sinks", HEADS, 1, 1).expand(*scores.shape[:3], 1)], -1)
+    return merged((joined - joined.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v)
+
+
+def with_a_zero_score_first(m, x):
+    q, k, v = m.qkv(x)
+    scores = (q @ k.mT).masked_fill(~past(x), -math.inf)
+    joined = torch.cat([torch.zeros_like(scores[..., :1]), scores], -1)
+    return merged(joined.softmax(-1)[..., 1:] @ v)
+
+
 def bag_of_words(_, x):
     return softened(x, torch.zeros(x.shape[1], x.shape[1])) @ x
 
@@ -241,12 +255,14 @@ def token_mixing(m, x):
         strictly_earlier,
         retention,
         gated_decay,
+        with_sinks,
+        with_a_zero_score_first,
         bag_of_words,
         token_mixing,
     ],
 )
 def test_other_weightings_get_a_scoring(layer):
-    assert all(op.scoring for op in Checked(layer).ops(ops.Attention) or [None])
+    assert {op.scoring is not None for op in Checked(layer).ops(ops.Attention)} == {True}
 
 
 def angles(x, pairs):

@@ -100,6 +100,54 @@ def by_sorting(m, x):
     return result[None]
 
 
+def by_sorting_and_scattering(m, x):
+    shares, chosen = routed(m, x[0])
+    order, result, start = chosen.view(-1).argsort(), torch.zeros_like(x[0]), 0
+    rows = order // CHOSEN
+    for number, end in enumerate(chosen.view(-1).bincount().numpy().cumsum()):
+        if start < end:
+            own = expert(m, number, x[0, rows[start:end]])
+            own.mul_(shares.view(-1, 1)[order[start:end]])
+            result.scatter_reduce_(0, rows[start:end, None].repeat(1, WIDTH), own, reduce="sum")
+        start = end
+    return result[None]
+
+
+def sorted_results(m, x):
+    shares, chosen = routed(m, x[0])
+    counts = chosen.new_zeros(len(chosen), EXPERTS).scatter_(1, chosen, 1).sum(0)
+    order = chosen.view(-1).sort().indices
+    parts = x[0, order // CHOSEN].split(counts.tolist())
+    return shares, order, torch.cat([expert(m, n, part) for n, part in enumerate(parts)])
+
+
+def by_sorting_and_writing_back(m, x):
+    shares, order, results = sorted_results(m, x)
+    unsorted = torch.empty_like(results)
+    unsorted[order] = results
+    return unsorted.view(1, *shares.shape, -1).mul_(shares[..., None]).sum(2)
+
+
+def by_sorting_twice(m, x):
+    shares, order, results = sorted_results(m, x)
+    return (results[order.argsort()].view(1, *shares.shape, -1) * shares[..., None]).sum(2)
+
+
+def by_sorting_and_adding_once(m, x):
+    shares, order, results = sorted_results(m, x)
+    weighted = results * shares.view(-1, 1)[order]
+    return torch.zeros_like(x[0]).index_add(0, order // CHOSEN, weighted)[None]
+
+
+def by_masks_of_tokens_and_of_choices(m, x):
+    (shares, chosen), result = routed(m, x), torch.zeros_like(x)
+    for number in chosen.unique().tolist():
+        mask = (chosen == number).any(-1)
+        share = shares[mask][chosen[mask] == number]
+        result[mask] += expert(m, number, x[mask]) * share[:, None]
+    return result
+
+
 @pytest.mark.parametrize(
     "layer",
     [
@@ -110,6 +158,12 @@ def by_sorting(m, x):
         by_repeating_tokens,
         all_then_gathered,
         switch,
+        by_sorting,
+        by_sorting_and_scattering,
+        by_sorting_and_writing_back,
+        by_sorting_twice,
+        by_sorting_and_adding_once,
+        by_masks_of_tokens_and_of_choices,
     ],
 )
 def test_a_spelling_of_routing(layer):
@@ -139,4 +193,5 @@ def test_weights_that_are_indexed_by_the_choice():
         )
         return (each * shares[..., None]).sum(2)
 
-    assert Checked(layer).kinds["Linear"] == 1
+    kinds = Checked(layer).kinds
+    assert (kinds["Experts"], kinds["Lookup"]) == (2, 1)

@@ -59,6 +59,13 @@ def a_branch_on_a_token(m, x):
     return x
 
 
+def a_mode_chosen_by_a_token(m, x):
+    mode = "plain"
+    if 99 in m.ids:  # here
+        mode = "opposite"
+    return x if mode == "plain" else -x
+
+
 def a_list_of_tokens(m, x):
     ids = m.ids[0].tolist()  # here
     return x * torch.tensor([float(each > 99) for each in ids])[:, None]
@@ -87,6 +94,7 @@ def a_filter_as_long_as_the_text(m, x):
         (both_directions, True),
         (an_unknown_op, False),
         (a_branch_on_a_token, False),
+        (a_mode_chosen_by_a_token, False),
         (a_list_of_tokens, False),
         (noise_in_eval_mode, False),
         (a_filter_as_long_as_the_text, False),
@@ -106,6 +114,11 @@ def test_losses_statistics_and_assertions_do_no_harm():
         assert m.ids.max() < 1000
         if not m.ids.min() >= 0:
             raise ValueError(f"{m.ids.min()} is negative")
+        if 1000 in m.ids:
+            message = "That is padding."
+            if m.training:
+                message += f" It is in {m.ids}."
+            print(message)
         if x.isnan().any():
             x = torch.zeros_like(x)
         m.loss = torch.special.bessel_j0(x).mean(1).sum()

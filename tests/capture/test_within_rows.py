@@ -12,15 +12,12 @@ from dunnock.dtypes import BFLOAT16
 from dunnock.plan import Ternary, ops
 from support.capturing import WIDTH, Checked
 
+ACTIVATIONS = """elu selu celu leaky_relu relu6 mish softplus softsign logsigmoid tanhshrink
+    hardtanh hardsigmoid hardswish softshrink hardshrink"""
+MATHS = "sign ceil trunc frac atan sinh cosh exp2 expm1 erf erfc square"
 FUNCTIONS = {
-    **{
-        name: getattr(F, name)
-        for name in ["elu", "selu", "celu", "leaky_relu", "relu6", "mish", "softplus", "softsign", "logsigmoid", "tanhshrink", "hardtanh", "hardsigmoid", "hardswish", "softshrink", "hardshrink"]
-    },
-    **{
-        name: getattr(torch, name)
-        for name in ["sign", "ceil", "trunc", "frac", "atan", "sinh", "cosh", "exp2", "expm1", "erf", "erfc", "square"]
-    },
+    **{name: getattr(F, name) for name in ACTIVATIONS.split()},
+    **{name: getattr(torch, name) for name in MATHS.split()},
     "logarithms": lambda x: x.abs().log2() + x.abs().log10() + x.abs().log1p(),
     "powers": lambda x: x**3 + 2**x + x.abs() ** 1.5 + (x.abs() + 1) ** -0.5,
     "remainders": lambda x: x % 0.7 + x.fmod(0.3) + x // 0.5,

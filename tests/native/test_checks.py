@@ -34,7 +34,7 @@ def body(*widths, layout=NO_CACHE):
 
 def scored(program, terms=0, table=None):
     tables = [(program.constant(np.ones(8, "f")), *table)] if table else []
-    scoring = _native.Scoring(COPY, terms, tables, True)
+    scoring = _native.Scoring(COPY, terms, tables, True, [])
     program.attention(0, frame(8), 1.0, 0, scoring, frame(8), True)
 
 

@@ -37,6 +37,10 @@ CASES = {
         scoring(("multiply", 1, 4), ("subtract", 2, 3), ("add", 5, 6), ("add", 0, 7), terms=2),
         lambda s, q, k: s + q[..., -2] * k[..., -1] + q[..., -1] - k[..., -2],
     ),
+    "sinks": (
+        scoring(("copy", 0), sinks=np.array([-np.inf, -1, 3, 200], "f")),
+        lambda s, q, k: s,
+    ),
     "no softmax": (
         scoring(("sigmoid", 0), ("multiply", 2, 1), tables=(BY_POSITIONS[:1] / 30,), softmax=False),
         lambda s, q, k: BY_POSITIONS[:1] / 30 / (1 + np.exp(-s)),
@@ -60,7 +64,8 @@ def test_scoring(isa, name, window):
     weights = np.exp(weights) if scoring.softmax else weights
     weights *= (DISTANCES >= 0) & ((window or ROWS) > DISTANCES)
     if scoring.softmax:
-        weights /= weights.sum(-1, keepdims=True)
+        sinks = np.zeros(1) if scoring.sinks is None else np.exp(scoring.sinks.astype(float))
+        weights /= weights.sum(-1, keepdims=True) + sinks[:, None, None]
     # Terms keep the cache in float32 even when asked for less.
     value, half_cache = attention(scoring, window), bool(scoring.terms)
     for backend in (None, NumpyBackend()) if isa == "generic" else (None,):

@@ -58,7 +58,8 @@ def _attentions(x):
     turned = value(ops.Rope(True), [heads, *turns], 2, 4)
     steps = [("multiply", (1, 2)), ("add", (0, 5)), ("add", (6, 3)), ("add", (7, 4))]
     program = ops.Map(tuple(ops.Instruction(*step) for step in steps))
-    scoring = ops.Scoring(program, 1, (numbers(2, 3), numbers(1, CONTEXT, CONTEXT)), False)
+    tables = numbers(2, 3), numbers(1, CONTEXT, CONTEXT)
+    scoring = ops.Scoring(program, 1, tables, False, numbers(2))
     first = value(ops.Attention(0, 0.5, 3), [turned, turned, heads], 2, 4)
     return (first + value(ops.Attention(1, 0.25, None, scoring), [heads] * 3, 2, 4)).reshape(8)
 

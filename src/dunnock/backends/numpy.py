@@ -220,7 +220,10 @@ def _attention(op: ops.Attention, operands: list[Array], cache: Cache, span: Spa
         seen &= key_positions > positions[:, None] - op.window
     weights = _scores(op, queries.swapaxes(0, 1), keys, positions)
     if op.scoring is None or op.scoring.softmax:
-        weights = softmax(np.where(seen, weights, -np.inf))
+        sinks = None if op.scoring is None else op.scoring.sinks
+        last = np.full((*weights.shape[:2], 1), -np.inf if sinks is None else sinks[:, None, None])
+        weights = np.concatenate([np.where(seen, weights, -np.inf), last], 2, dtype=weights.dtype)
+        weights = softmax(weights)[..., :-1]
     # Row by row, because a weight of zero would not hide an unseen NaN.
     mixed = [weights[:, row : row + 1, own] @ values[:, own] for row, own in enumerate(seen)]
     return np.stack(mixed)[:, :, 0]

@@ -3,13 +3,14 @@
 The result is a conjecture until it has been verified against the module.
 """
 
+import contextlib
 import itertools
 from dataclasses import dataclass
 
 from dunnock.capture.building.builder import Builder
 from dunnock.capture.building.lowering import lower
 from dunnock.capture.fusion import fuse
-from dunnock.capture.recorder import record
+from dunnock.capture.recorder import Manner, PretenceError, count_ops, record
 from dunnock.capture.recording.trace import Trace
 from dunnock.capture.refusal import Refusal
 from dunnock.notices import Progress
@@ -32,35 +33,37 @@ def capture(model: UserModel, context: int) -> Captured:
     """Tables and masks are recorded for `context` positions. Raises `Refusal`."""
     if model.stepper is not None:
         # Its state is of a fixed size, where a parallel `forward` would become attention.
-        try:
-            return _capture(model, context, by_steps=True)
-        except Refusal:
-            pass
-    return _capture(model, context, by_steps=False)
+        with contextlib.suppress(Refusal):
+            return _in_any_pretence(model, context, by_steps=True)
+    return _in_any_pretence(model, context, by_steps=False)
 
 
-def _capture(model: UserModel, context: int, *, by_steps: bool) -> Captured:
+def _in_any_pretence(model: UserModel, context: int, *, by_steps: bool) -> Captured:
+    try:
+        return _capture(model, context, Manner(by_steps))
+    except PretenceError:
+        return _capture(model, context, Manner(by_steps, once_per_token=True))
+
+
+def _capture(model: UserModel, context: int, manner: Manner) -> Captured:
     """A short run hides windows and long look-backs, but a long one of a loop is slow."""
     length = min(context, max(_SHORT, model.shortest))
-    counter = itertools.count(1)
-    trace = record(model, length, by_steps=by_steps, tick=lambda: next(counter))
-    expected, loops = next(counter), trace.repeats > 0
+    expected = count_ops(model, length, manner)
+    trace = _recorded(model, length, manner, expected)
     if length == context:
         return _captured(trace)
-    if loops:
+    if trace.repeats:
         short = _captured(trace)
         if short.context is None and not short.attends:
             return short
         expected = expected * context // length
-    counter = itertools.count(1)
-    with Progress("Capturing", expected) as progress:
-        trace = record(
-            model,
-            context,
-            by_steps=by_steps,
-            tick=lambda: progress.reach(min(next(counter), expected)),
-        )
-    return _captured(trace)
+    return _captured(_recorded(model, context, manner, expected))
+
+
+def _recorded(model: UserModel, length: int, manner: Manner, expected_ops: int) -> Trace:
+    done = itertools.count(1)
+    with Progress(f"Recording {length} tokens", expected_ops) as progress:
+        return record(model, length, manner, lambda: progress.reach(min(next(done), expected_ops)))
 
 
 def _captured(trace: Trace) -> Captured:

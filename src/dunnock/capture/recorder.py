@@ -3,43 +3,96 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dunnock.capture.recording.control import is_harmless
+from dunnock.capture.recording.guards import Guards
 from dunnock.capture.recording.labels import Labels, single, uniform
 from dunnock.capture.recording.shadows import Shadows
 from dunnock.capture.recording.trace import Operand, Trace
 from dunnock.capture.refusal import Refusal, Site, current_site
-from dunnock.capture.rules import REWRITES, RULES, Call, Guards
+from dunnock.capture.rules import REWRITES, RULES, Call
 from dunnock.capture.rules.elementwise import in_real_parts
 from dunnock.usercode.model import UserModel
 
 _READS = ("_local_scalar_dense", "equal")
+_USE_GUARDS = ("index_put", "index_add", "index_copy", "scatter", "sort", "argsort")
 _ANY_TYPE = ("clone", "copy_", "zeros_like", "new_zeros")
 _NOT_TAKEN_APART = ("layer_norm", "rms_norm", "log_sigmoid", "isfinite", "one_hot")
 
 
-def record(model: UserModel, length: int, *, by_steps: bool, tick: Callable[[], object]) -> Trace:
-    """One run over `length` tokens, of `forward` or of the module's own step."""
+class Manner(NamedTuple):
+    """How a module is run."""
+
+    by_steps: bool = False  # through its own step, and not `forward`
+    once_per_token: bool = False  # whether a token that pretends to choose an expert does so once
+
+
+def record(model: UserModel, length: int, manner: Manner, tick: Callable[[], object]) -> Trace:
+    """One run over `length` tokens. `tick` is called for each of the module's ops."""
     module = model.module
     weights = itertools.chain(module.parameters(), module.buffers())
-    trace = Trace(length, {tensor.untyped_storage().data_ptr() for tensor in weights})
+    lasting = {tensor.untyped_storage().data_ptr() for tensor in weights}
+    trace = Trace(length, lasting, once_per_token=manner.once_per_token)
     recorder = _Recorder(trace, tick)
     with torch.inference_mode(), _without_fast_path():
-        ids = torch.randint(model.rows, (1, length), generator=torch.Generator().manual_seed(0))
+        ids = _ids(model, length)
         tokens = trace.add_node(1, [], lambda builder, _: builder.token())
         labels = single(np.full((1, 1), tokens.first), np.arange(length)[None])
         recorder.shadows.write(ids, labels)
-        with _Reads(recorder), recorder:
-            logits = _step_through(model, ids) if by_steps else model.logits(ids)
+        try:
+            with _Reads(recorder), recorder:
+                logits = _run(model, ids, manner)
+        except Exception as error:
+            if trace.routing is None:
+                raise
+            raise PretenceError(trace.site) from error
         trace.logits = _logits_operand(trace, logits, recorder.shadows.read(logits))
     return trace
+
+
+class PretenceError(Refusal):
+    def __init__(self, site: Site) -> None:
+        super().__init__("hands tokens to experts in a way that cannot be followed", site)
+
+
+def count_ops(model: UserModel, length: int, manner: Manner) -> int:
+    """About how many ticks a recording will give, found at a small part of its cost."""
+    with torch.inference_mode(), _without_fast_path(), _Counter() as counter:
+        _run(model, _ids(model, length), manner)
+    return int(counter.count)
+
+
+class _Mode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # shielding the mode from the compiler would import it, which takes seconds
+
+
+class _Counter(_Mode):
+    count = 0
+
+    def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
+        self.count += 1
+        return op(*arguments, **(options or {}))
+
+
+def _ids(model: UserModel, length: int) -> torch.Tensor:
+    return torch.randint(model.rows, (1, length), generator=torch.Generator().manual_seed(0))
+
+
+def _run(model: UserModel, ids: torch.Tensor, manner: Manner) -> torch.Tensor:
+    return _step_through(model, ids) if manner.by_steps else model.logits(ids)
 
 
 def _step_through(model: UserModel, ids: torch.Tensor) -> torch.Tensor:
@@ -82,36 +135,39 @@ def _tensors(*things: object) -> Iterator[torch.Tensor]:
             yield from _tensors(*thing)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(_Mode):
     def __init__(self, trace: Trace, tick: Callable[[], object]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.shadows = Shadows()
         self._trace = trace
         self._tick = tick
         self._guards = Guards()
+        self._with_sinks: Any = WeakIdKeyDictionary()
         self._depth = 0  # of ops that are being taken apart
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # shielding the mode from the compiler would import it, which takes seconds
 
     def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
         tensors = list(_tensors(arguments, *options.values()))
         name = op.overloadpacket.__name__
-        guards = [self._guards.get(x.untyped_storage()) for x in tensors] if self._guards else []
-        guard = next((each for each in guards if each is not None), None)
-        writes_through = guard is not None and name.startswith(("index_", "scatter"))
-        if not writes_through and not any(tensor in self.shadows for tensor in tensors):
+        if not self._depth:
+            self._tick()
+        guarded = next((x for x in tensors if self._guards.of(x)), None)
+        pretends = guarded is not None and name.startswith(_USE_GUARDS)
+        if pretends or any(tensor in self.shadows for tensor in tensors):
+            result = self._labelled(op, name, arguments, options, tensors)
+        else:
             result = op(*arguments, **options)
-            if guard is not None:  # indices that are worked out from guarded ones
-                self._guards.update((x.untyped_storage(), guard) for x in _tensors(result))
-            return result
+        if guarded is not None and not pretends:
+            for tensor in _tensors(result):
+                self._guards.pass_on(guarded, tensor)
+        return result
 
+    def _labelled(
+        self, op: Any, name: str, arguments: Any, options: Any, tensors: list[torch.Tensor]
+    ) -> Any:
         if not self._depth:
             self._trace.site = current_site(name)
-            self._tick()
-        call = Call(self._trace, self.shadows, self._guards, op, name)
+        call = Call(self._trace, self.shadows, self._guards, self._with_sinks, op, name)
         self._depth += 1
         try:
             return self._recorded(call, arguments, options, tensors)

@@ -1,10 +1,12 @@
 """Why a model has no plan, and which line of the user's is the cause."""
 
+import functools
+import itertools
 import linecache
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
@@ -37,7 +39,13 @@ def current_site(op: str) -> Site:
 
 def call_path() -> int:
     """A number that is the same each time a loop comes round to the same place."""
-    return hash(tuple((id(frame.f_code), frame.f_lasti) for frame in _callers()))
+    return hash(tuple(_span(frame.f_code, frame.f_lasti) for frame in _callers()))
+
+
+@functools.lru_cache(4096)
+def _span(code: CodeType, offset: int) -> Hashable:
+    """The offset itself will not do: Python moves a call to another instruction once it is hot."""
+    return code.co_filename, next(itertools.islice(code.co_positions(), offset // 2, None))
 
 
 class Refusal(Exception):
@@ -52,6 +60,10 @@ class Refusal(Exception):
     def at(self, site: Site) -> "Refusal":
         self.site = self.site or site
         return self
+
+    def without_leak(self) -> "Refusal":
+        """For a model that has been measured to be causal: what it reads ahead must cancel out."""
+        return Refusal(irregular().reason, self.site)
 
     @property
     def op(self) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from dunnock.backends.module.calls import Caller
-from dunnock.backends.module.comparing import SAME, distances
+from dunnock.backends.module.comparing import SAME, distances, moved_by_later_tokens
 from dunnock.backends.protocol import Backend
 from dunnock.errors import DunnockError
 from dunnock.families.settings import LONGEST_CONTEXT
@@ -64,6 +64,8 @@ def captured_and_verified(caller: Caller, given: int | None, backend: Backend) -
         scheduler = new_scheduler(plan, backend, length)
         agreement = verify(plan, scheduler, caller, length)
     except Refusal as refusal:
+        if refusal.leak and model.all_positions and moved_by_later_tokens(caller, length) <= SAME:
+            return Failed(str(refusal.without_leak()))
         return Failed(str(refusal), refusal.leak)
     except DunnockError as error:  # the module's own, at a length that it does not take
         return Failed(_clause(f"it fails on a text of up to {length} tokens. {error}"))

@@ -60,7 +60,8 @@ def evaluate(value: Value, operands: Sequence[Array]) -> Array:
         case ops.Concat():
             flat = np.concatenate([x.reshape(rows, -1) for x in operands], axis=1)
         case ops.Pick():
-            flat = np.take_along_axis(*(x.reshape(rows, -1) for x in operands), axis=1)
+            source, indices = (x.reshape(rows, -1) for x in operands)
+            flat = np.take_along_axis(source, indices, axis=1)
         case _:
             raise TypeError(f"{type(op).__name__} needs a back end")
     return flat.reshape(rows, *value.shape)

@@ -20,11 +20,16 @@ def _erf(x: Array) -> Array:
 
 
 def _gelu(x: Array) -> Array:
-    return x / 2 * (1 + _erf(x / math.sqrt(2)))
+    result: Array = x / 2 * (1 + _erf(x / math.sqrt(2)))
+    return result
 
 
 def _as_number(test: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
     return lambda a, b: test(a, b).astype(np.result_type(a, b))
+
+
+def _where(test: Array, a: Array, b: Array) -> Array:
+    return np.where(test != 0, a, b)
 
 
 def _gelu_tanh(x: Array) -> Array:
@@ -44,7 +49,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "less": _as_number(np.less),
     "less_equal": _as_number(np.less_equal),
     "equal": _as_number(np.equal),
-    "where": lambda test, a, b: np.where(test != 0, a, b),
+    "where": _where,
     "copy": np.copy,
     "to_float": lambda x: x.astype(np.float32),
     "to_int": lambda x: x.astype(np.int32),

@@ -149,12 +149,15 @@ class Scoring:
 
     A table is by distance, `[heads or 1, distances]`, and its last entry holds for all greater
     ones; or by both positions, `[heads or 1, queries, keys]`, which limits the context.
+
+    A sink is the score of one more key in the softmax, which has no value.
     """
 
     map: Map
     terms: int = 0
     tables: tuple[NDArray[np.float32], ...] = ()
     softmax: bool = True
+    sinks: Vector | None = None  # [heads]
 
 
 @dataclass(frozen=True, eq=False)

@@ -182,6 +182,8 @@ def _attends(op: ops.Attention, shapes: Sequence[Shape], shape: Shape, context: 
         operands = 1 + 2 * scoring.terms + len(scoring.tables)
         if scoring.terms > size or not _runs(scoring.map, [False] * operands):
             return False
+        if scoring.sinks is not None and scoring.sinks.shape != (heads,):
+            return False
         for table in scoring.tables:
             by_distance = table.ndim == 2 and table.size > 0
             by_positions = table.ndim == 3 and min(table.shape[1:]) >= context

@@ -40,10 +40,15 @@ class Form:
 Field = Kind | Maybe | Several | Form
 
 _MAP = Form(ops.Map, program=Kind.PROGRAM)
-_SCORING = Form(
-    ops.Scoring, map=_MAP, terms=Kind.WHOLE, tables=Several(Kind.ARRAY), softmax=Kind.FLAG
-)
 _VECTOR = Maybe(Kind.ARRAY)
+_SCORING = Form(
+    ops.Scoring,
+    map=_MAP,
+    terms=Kind.WHOLE,
+    tables=Several(Kind.ARRAY),
+    softmax=Kind.FLAG,
+    sinks=_VECTOR,
+)
 
 FORMS = {
     "input": Form(ops.Input, name=Kind.TEXT),

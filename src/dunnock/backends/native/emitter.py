@@ -153,7 +153,8 @@ class Emitter:
         for table in scoring.tables:
             heads, *queries, keys = table.shape
             tables.append((self.constant(table), heads, queries[0] if queries else 0, keys))
-        return _native.Scoring(_code(scoring.map), scoring.terms, tables, scoring.softmax)
+        sinks = [] if scoring.sinks is None else scoring.sinks.tolist()
+        return _native.Scoring(_code(scoring.map), scoring.terms, tables, scoring.softmax, sinks)
 
     def _emit_concat(self, pieces: list[Slot], output: Slot) -> None:
         if sum(piece.width for piece in pieces) != output.width:

@@ -10,7 +10,7 @@ from dunnock.capture.building.builder import Builder
 from dunnock.capture.building.visibility import by_distance, rows_of, window_of
 from dunnock.capture.formula import Formula, call, interpret, parts
 from dunnock.capture.recording.labels import Array, compressed
-from dunnock.capture.recording.pairs import Normalised, Product, Table, Term
+from dunnock.capture.recording.pair_formulas import Normalised, Product, Table, Term
 from dunnock.capture.recording.trace import Operand
 from dunnock.capture.refusal import Refusal, leak
 from dunnock.plan import FUNCTIONS, Value, ops
@@ -69,7 +69,7 @@ class _Mixer:
             try:
                 if weights.side == 0:
                     raise leak()
-                return self._attend(weights.scores, values, softmax=True)
+                return self._attend(weights.scores, values, softmax=True, sinks=weights.sinks)
             except Refusal as refusal:
                 raise refusal.at(weights.site) from None
         if isinstance(weights, Formula) and len(weights.arguments) == 2:
@@ -89,7 +89,9 @@ class _Mixer:
             return _Sided(0, self._builder.constant(leaf))
         return leaf if isinstance(leaf, _Sided) else None
 
-    def _attend(self, formula: object, values: Value, *, softmax: bool) -> Value:
+    def _attend(
+        self, formula: object, values: Value, *, softmax: bool, sinks: Array | None = None
+    ) -> Value:
         builder = self._builder
         if _has_softmax(formula):
             raise Refusal("takes a softmax of attention weights")
@@ -101,7 +103,7 @@ class _Mixer:
         zeros = builder.constant(np.zeros((self._heads, 1)))
         score = scores[0] if scores else _Score(zeros, zeros, 1.0)
         queries, keys, scoring = score.queries, score.keys, None
-        if simple is not score or not softmax:
+        if simple is not score or not softmax or sinks is not None:
             sided = [part for part in parts(simple) if isinstance(part, _Sided)]
             sides = [[each for each in sided if each.side == side] for side in range(2)]
             count = max(map(len, sides))
@@ -112,7 +114,7 @@ class _Mixer:
                 for whole, own in zip((queries, keys), sides, strict=True)
             )
             program, tables = _compiled(simple, [score, *sides[0], *sides[1]])
-            scoring = ops.Scoring(program, count, tables, softmax)
+            scoring = ops.Scoring(program, count, tables, softmax, sinks)
             builder.is_limited |= any(table.ndim == 3 for table in tables)
         op = ops.Attention(0, score.scale, window, scoring)
         return builder.make(op, [queries, *self._shared(keys, values)], values.shape)

@@ -4,6 +4,7 @@ The way it was read last holds for all later positions. Where the first few diff
 a model that pads or starts from a learned state, the position selects among the ways.
 """
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -41,7 +42,7 @@ def ways_of(operand: Operand) -> list[list[Piece]]:
 def value_of(builder: Builder, operand: Operand, find: Finder) -> Value:
     ways = ways_of(operand)
     value = _read(builder, operand.shape, ways[0], find)
-    for later, earlier in zip(ways, ways[1:], strict=False):
+    for later, earlier in itertools.pairwise(ways):
         start = later[-1].positions[0]
         builder.is_limited |= 2 * start >= builder.length
         is_early = builder.apply("less", builder.position(), builder.constant(start))

@@ -23,7 +23,7 @@ class History:
 
 
 def scanned(builder: Builder, port: Value, state: Value, result: Value) -> Value:
-    """`state` and `result` are computed from `port`, the state before, and from any other values."""
+    """`state` and `result` are computed from `port`, the state before, and any other values."""
     inside = {port: port}
     operands: dict[Value, Value] = {}
 

@@ -25,7 +25,7 @@ def digest(array: Array) -> Hashable:
 
 class Views:
     def __init__(self) -> None:
-        self._made: dict[Hashable, Value] = {}
+        self._made: dict[object, Value] = {}
         self._elements: dict[Value, Array] = {}
         self._sources: list[Value] = []
         self._firsts = [0]  # of each source, and of the next

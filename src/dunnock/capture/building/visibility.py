@@ -4,7 +4,7 @@ import numpy as np
 
 from dunnock.capture.formula import interpret
 from dunnock.capture.recording.labels import Array, compressed
-from dunnock.capture.recording.pairs import Product, Table, Term
+from dunnock.capture.recording.pair_formulas import Product, Table, Term
 from dunnock.capture.refusal import leak
 from dunnock.plan import FUNCTIONS
 

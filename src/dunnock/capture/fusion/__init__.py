@@ -1,4 +1,4 @@
-"""Finds the families' ops in what was captured. What is not recognised stays, and is still right."""
+"""Finds the families' ops in what was captured. What is not recognised stays as it is."""
 
 import dataclasses
 import itertools

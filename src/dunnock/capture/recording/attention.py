@@ -8,7 +8,8 @@ import numpy as np
 from dunnock.capture.building.attention import attention
 from dunnock.capture.building.builder import Builder
 from dunnock.capture.recording.labels import Labels, Traced, single
-from dunnock.capture.recording.pairs import Grid, Side, Term, operands_in, selected, term_of
+from dunnock.capture.recording.pair_formulas import Term, operands_in, selected
+from dunnock.capture.recording.pairs import Grid, Side, term_of
 from dunnock.capture.recording.trace import Node, Trace
 from dunnock.capture.refusal import Refusal, irregular
 from dunnock.plan import Value

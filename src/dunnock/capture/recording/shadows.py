@@ -28,7 +28,7 @@ def _as_real(tensor: torch.Tensor) -> torch.Tensor:
 
 def _storage_order(tensor: torch.Tensor) -> list[int] | None:
     """The order of axes in which the tensor is its whole storage, if there is one."""
-    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
     whole = tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
     return order if whole and tensor.permute(order).is_contiguous() else None
 

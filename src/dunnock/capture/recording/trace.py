@@ -9,7 +9,7 @@ import bisect
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -97,14 +97,20 @@ class Node:
     summed: Any = None  # the formula that it is the sum of, over the keys
 
 
+class Routing(NamedTuple):
+    experts: int
+    k: int
+
+
 class Trace:
-    def __init__(self, length: int, lasting: set[int]) -> None:
+    def __init__(self, length: int, lasting: set[int], *, once_per_token: bool) -> None:
         """`lasting` holds the addresses of the storages that never change."""
         self.length = length
         self.nodes: list[Node] = []
         self.site = Site("", "", 0)  # of the op in hand
         self.repeats = 0  # how often a loop over positions has come back to a node
-        self.has_routed = False
+        self.routing: Routing | None = None  # the latest top-k
+        self.once_per_token = once_per_token
         self.logits = Operand(())
         self.refusal: Refusal | None = None  # one that holds whatever the logits depend on
         self._lasting = lasting

@@ -9,13 +9,12 @@ from dunnock.capture.rules import (
     reductions,
     routing,
 )
-from dunnock.capture.rules.call import REWRITES, RULES, Call, Guards
+from dunnock.capture.rules.call import REWRITES, RULES, Call
 
 __all__ = [
     "REWRITES",
     "RULES",
     "Call",
-    "Guards",
     "copies",
     "elementwise",
     "indexing",

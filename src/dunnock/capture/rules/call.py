@@ -1,19 +1,18 @@
 """What a rule is given, and the two tables that rules enter themselves in."""
 
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from dunnock.capture.recording.guards import Guards
 from dunnock.capture.recording.labels import Traced, uniform
 from dunnock.capture.recording.shadows import Shadows
 from dunnock.capture.recording.trace import Trace
 from dunnock.capture.refusal import Refusal
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Guards = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor]
 
 RULES: dict[str, Callable[..., Any]] = {}
 """By op: `(call, *arguments)` to the labels of its result, or of each of its results."""
@@ -24,6 +23,14 @@ A rewrite returns `NotImplemented` to leave the op to its rule.
 """
 
 
+class WithSink(NamedTuple):
+    """Attention scores, and the constant that was joined to them."""
+
+    scores: torch.Tensor
+    sink: torch.Tensor
+    is_first: bool
+
+
 @dataclass
 class Call:
     """One op of the run, on its way through."""
@@ -31,7 +38,7 @@ class Call:
     trace: Trace
     shadows: Shadows
     guards: Guards
-    """For indices that pretend to choose every row: which of them are truly chosen."""
+    with_sinks: MutableMapping[torch.Tensor, WithSink]
     op: Any
     name: str
     result: Any = None  # for a rule, which comes after the op

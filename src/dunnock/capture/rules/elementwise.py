@@ -10,7 +10,8 @@ import torch
 from dunnock.capture.building.builder import Builder
 from dunnock.capture.formula import Formula, call, interpret, substituted
 from dunnock.capture.recording.labels import Labels, Traced, compressed, uniform, with_rank
-from dunnock.capture.recording.pairs import as_softmax, grid_for
+from dunnock.capture.recording.pair_formulas import as_softmax
+from dunnock.capture.recording.pairs import grid_for
 from dunnock.capture.recording.rows import record_rows
 from dunnock.capture.rules.call import RULES, Call, rewrite, rule
 from dunnock.plan import Value

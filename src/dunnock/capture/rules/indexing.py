@@ -34,14 +34,18 @@ def _index_simplified(op: Call, x: torch.Tensor, indices: Indices) -> Any:
     if (plain := routing.without_masks(op, indices)) is not None:
         return op.op(x, plain)
     given = [index for index in indices if index is not None]
-    if not any(map(op.is_labelled, given)) or len(indices) == 1:
+    if not any(map(op.is_labelled, given)):
         return NotImplemented
-    if op.is_labelled(x) and len(given) == len(indices) == 2 and not op.is_labelled(given[0]):
+    if len(indices) == 1:
+        return routing.unsorted(op, x, given[0]) if op.is_labelled(x) else NotImplemented
+    labelled = [axis for axis, index in enumerate(given) if op.is_labelled(index)]
+    if op.is_labelled(x) and len(given) == len(indices) and len(labelled) == 1:
         # As in `scores[arange(n), chosen]`.
-        rows, chosen = torch.broadcast_tensors(*given)
-        picked = x[rows.reshape(-1)].movedim(1, -1)
+        others = list(torch.broadcast_tensors(*given))
+        chosen = others.pop(labelled[0])
+        picked = x.movedim(labelled[0], -1)[tuple(each.reshape(-1) for each in others)]
         index = chosen.reshape(-1, *(1,) * (picked.ndim - 1)).expand(*picked.shape[:-1], 1)
-        return picked.gather(-1, index).reshape(*rows.shape, *x.shape[2:])
+        return picked.gather(-1, index).reshape(*chosen.shape, *x.shape[len(given) :])
     if len(given) == 1:
         axis = len(indices) - 1
         front = range(given[0].ndim)
@@ -69,7 +73,8 @@ def _index(op: Call, x: torch.Tensor, indices: Indices) -> Labels:
 
 
 def _indexed_axes(indices: Indices) -> list[int]:
-    axes, axis = [], 0
+    axes: list[int] = []
+    axis = 0
     for index in indices:
         covered = index.ndim if index is not None and index.dtype == torch.bool else 1
         axes += [] if index is None else range(axis, axis + covered)
@@ -135,6 +140,19 @@ def _index_add(
     return result.movedim(0, dim).contiguous()
 
 
+@rewrite("scatter_reduce")
+def _scatter_sum(
+    _: Call,
+    x: torch.Tensor,
+    dim: int,
+    index: torch.Tensor,
+    source: torch.Tensor,
+    reduce: str,
+    include_self: bool = True,
+) -> Any:
+    return x.scatter_add(dim, index, source) if reduce == "sum" and include_self else NotImplemented
+
+
 @rewrite("scatter scatter_add")
 def _scatter(op: Call, x: torch.Tensor, dim: int, index: torch.Tensor, source: Any) -> torch.Tensor:
     dim %= x.ndim
@@ -144,7 +162,7 @@ def _scatter(op: Call, x: torch.Tensor, dim: int, index: torch.Tensor, source: A
     else:
         source = torch.full(index.shape, source, dtype=x.dtype)
     if dim == 0 and not op.is_labelled(index) and index.shape[1:] == x.shape[1:]:
-        rows = index[:, *(0,) * (index.ndim - 1)]
+        rows = index.as_strided(index.shape[:1], index.stride()[:1])
         if (index.movedim(0, -1) == rows).all():
             return x.index_put((rows,), source, adds)
     places = torch.arange(x.shape[dim]).reshape(-1, *(1,) * (x.ndim - 1 - dim))

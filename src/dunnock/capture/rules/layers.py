@@ -130,9 +130,14 @@ def _advanced(kind: str, fed: Tensor, carried: Tensor, state: list[Tensor]) -> l
     return [(fed + carried).tanh() if kind == "rnn_tanh" else (fed + carried).relu()]
 
 
+def _padded(weights: Sequence[Any], count: int) -> list[Any]:
+    """With None for the biases that are left out."""
+    return [*weights, *[None] * (count - len(weights))]
+
+
 @rewrite("gru_cell lstm_cell rnn_tanh_cell rnn_relu_cell")
 def _cell(op: Call, x: Tensor, state: Any, *weights: Any) -> Any:
-    own, hidden, own_bias, hidden_bias = (*weights, None, None)[:4]
+    own, hidden, own_bias, hidden_bias = _padded(weights, 4)
     before = [state] if isinstance(state, Tensor) else list(state)
     fed, carried = (
         functional.linear(x, own, own_bias),
@@ -153,7 +158,7 @@ def _recurrent(op: Call, x: Tensor, state: Any, weights: Any, *settings: Any) ->
     time, each, finals = int(batch_first), len(weights) // layers, []
     for layer in range(layers):
         own, hidden, *rest = weights[layer * each : (layer + 1) * each]
-        own_bias, hidden_bias, *projection = rest if has_biases else (None, None, *rest)
+        own_bias, hidden_bias, *projection = rest if has_biases else _padded((), 2) + rest
         current, outputs = [part[layer] for part in initial], []
         for fed in functional.linear(x, own, own_bias).unbind(time):
             current = _advanced(

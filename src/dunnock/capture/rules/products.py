@@ -4,10 +4,12 @@ import numpy as np
 import torch
 
 from dunnock.capture.building.builder import Builder
+from dunnock.capture.building.chosen_weights import product
 from dunnock.capture.formula import call
 from dunnock.capture.recording.attention import record_attention
 from dunnock.capture.recording.labels import Labels, Traced
-from dunnock.capture.recording.pairs import Grid, Product, Side, Term, term_of, time_axis
+from dunnock.capture.recording.pair_formulas import Product, Term
+from dunnock.capture.recording.pairs import Grid, Side, term_of, time_axis
 from dunnock.capture.recording.rows import record_rows
 from dunnock.capture.recording.trace import Trace
 from dunnock.capture.refusal import irregular
@@ -21,8 +23,8 @@ _BATCH, _OUTER, _SUMMED = range(3)
 def _with_bias(
     _: Call, bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, beta: float = 1, alpha: float = 1
 ) -> torch.Tensor:
-    product = a @ b if alpha == 1 else a @ b * alpha
-    return product + (bias if beta == 1 else bias * beta) if beta else product
+    scaled = a @ b if alpha == 1 else a @ b * alpha
+    return scaled + (bias if beta == 1 else bias * beta) if beta else scaled
 
 
 @rewrite("mv dot")
@@ -57,7 +59,7 @@ def _contract(trace: Trace, a: Traced, b: Traced) -> Labels:
         return _linear(trace, a, b.tensor)
 
     def build(builder: Builder, values: list[Value]) -> Value:
-        return builder.matmul(*values)
+        return product(builder, *values)
 
     if time_a != _OUTER:
         return record_rows(trace, [a, b], [2, 2], (a.shape[1], b.shape[1]), build, "matmul")

@@ -1,7 +1,7 @@
 """Ops along an axis: sums, extremes, softmax, norms, top-k and running totals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,17 @@ from dunnock.capture.building.builder import Builder
 from dunnock.capture.formula import call
 from dunnock.capture.recording.attention import record_over_keys
 from dunnock.capture.recording.labels import Labels, compressed
-from dunnock.capture.recording.pairs import Grid, Normalised, time_axis
+from dunnock.capture.recording.pair_formulas import Normalised
+from dunnock.capture.recording.pairs import Grid, time_axis
 from dunnock.capture.recording.rows import record_rows
-from dunnock.capture.recording.trace import Build
+from dunnock.capture.recording.trace import Build, Routing
 from dunnock.capture.refusal import irregular
 from dunnock.capture.rules import routing
 from dunnock.capture.rules.call import Call, rewrite, rule
+from dunnock.capture.rules.sinks import softmax_with_sink
 from dunnock.plan import Value, ops
 
-Dims = int | Sequence[int] | None
+Dims = int | list[int] | None
 
 
 def _axes(x: torch.Tensor, dims: Dims) -> list[int]:
@@ -42,11 +44,14 @@ def _along(op: Call, x: torch.Tensor, dim: int, length: int, build: Build, key: 
 
 @rewrite("sum")
 def _counted(op: Call, x: torch.Tensor, dim: Dims = None, keepdim: bool = False, **_: Any) -> Any:
-    if x.is_floating_point() or not op.trace.has_routed:
+    if x.is_floating_point() or (routed := op.trace.routing) is None:
         return NotImplemented
     if time_axis(op.trace, op.shadows.read(x).position) not in _axes(x, dim):
         return NotImplemented
-    return routing.tally(op, torch.ones(x.shape).sum(dim, keepdim).clamp(max=1).long())
+    counts = torch.ones(x.shape, dtype=torch.long).sum(dim, keepdim)
+    if counts.numel() == routed.experts:
+        counts.fill_(op.trace.length * routed.k)
+    return routing.tally(op, counts)
 
 
 @rule("sum amax amin")
@@ -100,7 +105,7 @@ def _norm(
 
 
 @rewrite("logsumexp")
-def _logsumexp(_: Call, x: torch.Tensor, dim: Sequence[int], keepdim: bool = False) -> Any:
+def _logsumexp(_: Call, x: torch.Tensor, dim: list[int], keepdim: bool = False) -> Any:
     return (x - x.amax(dim, True)).exp().sum(dim, keepdim).log() + x.amax(dim, keepdim)
 
 
@@ -111,6 +116,8 @@ def _log_softmax(_: Call, x: torch.Tensor, dim: int, *__: object) -> torch.Tenso
 
 @rule("_softmax _safe_softmax")
 def _softmax(op: Call, x: torch.Tensor, dim: int, *_: object) -> Labels:
+    if x in op.with_sinks and dim % x.ndim == x.ndim - 1:
+        return softmax_with_sink(op, op.with_sinks[x])
     traced = op.traced(x)
     if not traced.labels.is_paired:
         return _along(
@@ -156,7 +163,7 @@ def _normalise(op: Call, x: torch.Tensor, centred: bool, epsilon: float) -> Labe
 def _top_k(
     op: Call, x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, _: bool = True
 ) -> tuple[Labels, ...]:
-    op.trace.has_routed = True
+    op.trace.routing = Routing(x.shape[dim], k)
 
     def part(indices: bool) -> Labels:
         def build(builder: Builder, values: list[Value]) -> Value:
@@ -168,7 +175,9 @@ def _top_k(
 
 
 @rewrite("sort")
-def _sort(_: Call, x: torch.Tensor, dim: int = -1, descending: bool = False, **__: Any) -> Any:
+def _sort(op: Call, x: torch.Tensor, dim: int = -1, descending: bool = False, **_: Any) -> Any:
+    if not descending and (by_expert := routing.sorted_by_expert(op, x)) is not NotImplemented:
+        return by_expert
     return tuple(x.topk(x.shape[dim], dim, descending))
 
 
@@ -188,7 +197,7 @@ def _extreme(op: Call, x: torch.Tensor, dim: Any = None, keepdim: bool = False) 
     return value if dim is None else (value, getattr(x, f"arg{op.name}")(dim, keepdim))
 
 
-_RUNNING = {
+_RUNNING: dict[str, tuple[Callable[..., torch.Tensor], float]] = {
     "cumsum": (torch.add, 0.0),
     "cumprod": (torch.mul, 1.0),
     "logcumsumexp": (torch.logaddexp, -math.inf),
