@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 Measure = Callable[[], float]  # tokens a second
 
 
@@ -37,6 +39,12 @@ def hold(contests: list[Contest], rounds: int) -> None:
             f"| {statistics.median(best):,.0f} | {statistics.median(ratios):.2f}x "
             f"| {min(ratios):.2f} to {max(ratios):.2f} |"
         )
+
+
+def sampled(logits: torch.Tensor) -> int:
+    """As a PyTorch script draws, at Dunnock's default temperature and top-k."""
+    best, candidates = logits.topk(50)
+    return int(candidates[torch.multinomial((best / 0.8).softmax(-1), 1)])
 
 
 def dunnock_run(*arguments: object) -> list[str]:

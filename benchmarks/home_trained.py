@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from contest import Contest, dunnock_run, hold, peak_megabytes
+from contest import Contest, dunnock_run, hold, peak_megabytes, sampled
 from llama_cpp import LlamaCpp
 from torch.nn import functional
 
@@ -57,8 +57,7 @@ def _last_logits(state: dict[str, torch.Tensor], ids: list[int]) -> torch.Tensor
 def _uncached(state: dict[str, torch.Tensor], tokens: int) -> float:
     ids, started = [0], time.perf_counter()
     for _ in range(tokens):
-        best, candidates = _last_logits(state, ids).topk(50)
-        ids.append(int(candidates[torch.multinomial((best / 0.8).softmax(-1), 1)]))
+        ids.append(sampled(_last_logits(state, ids)))
     return tokens / (time.perf_counter() - started)
 
 
