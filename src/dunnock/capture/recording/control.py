@@ -17,14 +17,16 @@ def is_harmless(site: Site, is_float: bool) -> bool:
 
     A float may also be put aside, as for statistics: verification will notice if it is used.
     """
-    *outer, statement = _statements_at(site.file, site.line) or [None]
+    if not (around := _statements_at(site.file, site.line)):
+        return False
+    *outer, statement = around
     if isinstance(statement, ast.If):
         functions = [each for each in outer if isinstance(each, ast.FunctionDef)]
         return not statement.orelse and (
             isinstance(statement.body[-1], ast.Raise)
             or (bool(functions) and _has_no_effect(statement, functions[-1]))
         )
-    if statement is None or isinstance(statement, ast.While):
+    if isinstance(statement, ast.While):
         return False
     tests = any(isinstance(x, ast.Compare | ast.IfExp | ast.BoolOp) for x in ast.walk(statement))
     return _complains(statement) or (is_float and not tests)
