@@ -125,7 +125,7 @@ def test_each_answer_is_flushed_before_the_next_line_is_read(abc):
     [
         (["-p", "x", "-t", -1], "temperature must be"),
         (["-p", "x", "-k", "many"], "--top-k"),
-        (["-p", "x", "--beams", 4], "--beams"),
+        (["-p", "x", "--rays", 4], "--rays"),
         (["-p", "x", "y"], "two prompts"),
         (["x", "--raw", "--template", "{prompt}!"], "conflict"),
         (["x", "--logprobs", 1], "--json"),

@@ -13,7 +13,7 @@ BAD_OPTIONS = [
     ("seed", -1), ("seed", 2**64), ("repetition_penalty", 0), ("logprobs", -1), ("stop", ""),
     ("stop", ["a", 3]), ("stop_tokens", [256]), ("stop_tokens", ["ab"]), ("ban_tokens", [-1]),
     ("ban_tokens", range(256)), ("ignore_eos", "no"), ("overflow", "wrap"), ("template", "text"),
-    ("template", "{id:256}{prompt}"), ("template", "{id:x}{prompt}"), ("beams", 4),
+    ("template", "{id:256}{prompt}"), ("template", "{id:x}{prompt}"), ("beam_width", 4),
 ]  # fmt: skip
 BAD_CALLS = {
     "Did you mean temperature": lambda model: model.generate("a", temprature=1),

@@ -10,7 +10,6 @@ from dunnock.decoding.results import (
     Timing,
     TokenLogprob,
 )
-from dunnock.decoding.sampler import Sampler
 from dunnock.decoding.speaker import Speaker, Task
 from dunnock.engine import Feed
 from dunnock.text import StopStrings
@@ -31,15 +30,7 @@ class Continuation:
         options = task.options
         self.sample = sample
         self._task = task
-        self._sampler = Sampler(
-            speaker.isa,
-            options,
-            seed=task.seed,
-            sample=sample,
-            prompt=task.prompt,
-            bans=task.bans,
-            vocabulary=speaker.vocabulary,
-        )
+        self._sampler = task.pipeline.sampler(seed=task.seed, sample=sample, prompt=task.prompt)
         self._candidates = self._sampler.candidates
         self._limit, self._reason_at_limit = token_limit(speaker, task)
         self._stop_tokens = task.stop_tokens

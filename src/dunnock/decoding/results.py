@@ -22,6 +22,33 @@ class TokenLogprob:
     """The likeliest tokens at this step, best first."""
 
 
+class Stage(NamedTuple):
+    name: str
+    left: int
+    """How many tokens could still be chosen after it."""
+
+
+class Contender(NamedTuple):
+    token: int
+    text: str
+    logprob: float
+    """The model's own."""
+    chance: float
+    """That of being chosen, after every stage."""
+    removed_by: str | None
+    """The stage that ruled it out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """How one token was chosen."""
+
+    chosen: Contender
+    alternatives: list[Contender]
+    """The model's likeliest tokens, best first."""
+    stages: list[Stage]
+
+
 @dataclass(frozen=True, slots=True)
 class Timing:
     """Wall-clock time, which includes the work of other requests in the same batch."""
@@ -42,10 +69,15 @@ class Completion:
     finish_reason: FinishReason
     seed: int
     score: float
-    """The sum of the model's log-probabilities of the new tokens, a stop token included."""
+    """The sum of the model's log-probabilities of the new tokens, a stop token included.
+
+    A beam's is divided by its length norm.
+    """
     logprobs: list[TokenLogprob] | None
     """One per token, if the `logprobs` option is set."""
     timing: Timing
+    steps: list[Step] | None = None
+    """Under `explain`, one per token, and one for a stop token."""
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """From a row of logits to a token: penalty, bans, temperature, top-k, top-p, min-p, draw."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from dunnock._native import Candidates, Isa, Output
 from dunnock.decoding import truncation
 from dunnock.errors import DunnockError
 from dunnock.options import Options
+from dunnock.text import Tokenizer
 
 Logits = NDArray[np.float32]
 Stage = Callable[[Candidates, Any], None]
@@ -48,6 +49,34 @@ class RepetitionPenalty:
         logits[self._ids] = np.where(seen == -np.inf, seen, bounded)
 
 
+class Pipeline:
+    """What the samplers of one call share. Making it checks the options that they use."""
+
+    def __init__(
+        self,
+        isa: Isa,
+        options: Options,
+        tokenizer: Tokenizer,
+        *,
+        vocabulary: int,
+        bans: Sequence[int],
+        bias: Mapping[int, float],
+        stop_tokens: frozenset[int],
+    ) -> None:
+        self._isa, self._options, self._vocabulary, self._bans = isa, options, vocabulary, bans
+
+    def sampler(self, *, seed: int, sample: int, prompt: Sequence[int]) -> "Sampler":
+        return Sampler(
+            self._isa,
+            self._options,
+            seed=seed,
+            sample=sample,
+            prompt=prompt,
+            bans=self._bans,
+            vocabulary=self._vocabulary,
+        )
+
+
 class Sampler:
     """The choices of one sample. Its noise depends on the seed, the sample and the step alone."""
 
@@ -83,7 +112,9 @@ class Sampler:
         ]
         self._stages = [(stage, setting) for stage, setting, on in stages if on]
 
-    def choose(self, logits: Output | Logits, row: int) -> int:
+    def choose(
+        self, logits: Output | Logits, row: int, allowed: NDArray[np.int32] | None = None
+    ) -> int:
         """Afterwards, `candidates` holds the tokens that the draw was among."""
         candidates = self.candidates
         if not candidates.reset(logits, row):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dunnock._native import Isa
+from dunnock.decoding.sampler import Pipeline
 from dunnock.engine import Scheduler
 from dunnock.errors import DunnockError, shown
 from dunnock.notices import notice
@@ -28,7 +29,7 @@ class Task:
     options: Options
     seed: int
     stop_tokens: frozenset[int]
-    bans: list[int]
+    pipeline: Pipeline
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,15 @@ class Speaker:
         bans = [n for n in self._ids_of("ban_tokens", options.ban_tokens) if n < self.vocabulary]
         if options.ignore_eos:
             stop_tokens = frozenset()
+        pipeline = Pipeline(
+            self.isa,
+            options,
+            self.tokenizer,
+            vocabulary=self.vocabulary,
+            bans=bans,
+            bias={},
+            stop_tokens=stop_tokens,
+        )
         tasks = []
         for index, prompt in enumerate(prompts):
             try:
@@ -72,7 +82,7 @@ class Speaker:
             except DunnockError as error:
                 where = f"Prompt {index} of the batch: " if len(prompts) > 1 else ""
                 raise DunnockError(f"{where}{error}") from error.__cause__
-            tasks.append(Task(ids, options, (seed + index) % SEEDS, stop_tokens, bans))
+            tasks.append(Task(ids, options, (seed + index) % SEEDS, stop_tokens, pipeline))
         return tasks
 
     @functools.cached_property
