@@ -1,8 +1,10 @@
 """Settings in a `config.py`, read as literals. The file is parsed, never run."""
 
 import ast
+import contextlib
 import copy
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,15 @@ Group = dict[str, Any]
 _Groups = dict[str, Group]  # by the name that holds them; "" is the module or class itself
 _OUTER = "<outer>"
 _UNKNOWN = ...  # a singleton, so that it survives copying
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Pow: operator.pow,
+}
+_LARGEST = 2**63
 
 
 def groups_in(path: Path) -> list[Group]:
@@ -79,6 +90,27 @@ def _members(node: ast.AST, groups: _Groups) -> Group:
 
 
 def _literal(node: ast.AST, groups: _Groups) -> object:
-    if isinstance(node, ast.Name):
-        return (groups[_OUTER] | groups[""]).get(node.id, _UNKNOWN)
-    return node.value if isinstance(node, ast.Constant) else _UNKNOWN
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return (groups[_OUTER] | groups[""]).get(name, _UNKNOWN)
+        case ast.List(items):
+            values = [_literal(each, groups) for each in items]
+            return values if values and _UNKNOWN not in values else _UNKNOWN
+        case ast.UnaryOp(ast.USub(), operand):
+            return _worked_out(operator.sub, 0, _literal(operand, groups))
+        case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
+            operands = _literal(left, groups), _literal(right, groups)
+            return _worked_out(_OPERATORS[type(sign)], *operands)
+    return _UNKNOWN
+
+
+def _worked_out(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> object:
+    """Only numbers, and only small ones, so that no file can take long to read."""
+    if {type(left), type(right)} <= {int, float} and (operation is not operator.pow or right < 64):
+        with contextlib.suppress(ArithmeticError):
+            result = operation(left, right)
+            if isinstance(result, int | float) and abs(result) < _LARGEST:
+                return result
+    return _UNKNOWN

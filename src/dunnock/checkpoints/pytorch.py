@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from dunnock.checkpoints import torchscript
 from dunnock.checkpoints.tensor import Tensor
 from dunnock.checkpoints.unpickling import Builder, Unpickler
 from dunnock.checkpoints.weight_file import WeightFile
@@ -101,6 +102,7 @@ _BUILDERS: dict[str, Builder] = {
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *_: tensor,
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, __: rebuild(*arguments),
+    **torchscript.BUILDERS,
 }
 
 
@@ -162,10 +164,6 @@ def _read_zip(file: WeightFile, stream: BinaryIO) -> Any:
     members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
     if "data.pkl" not in members:
         raise DunnockError(f"{file.path} is a zip file, but not a checkpoint. Unpack it first.")
-    if "constants.pkl" in members:
-        raise DunnockError(
-            f"{file.path} is a TorchScript program. Save the model's state_dict() in its place."
-        )
     order = _unpacked(file, members["byteorder"]) if "byteorder" in members else b"little"
     _require_little_endian(file, order == b"little")
     unpickler = _TorchUnpickler(io.BytesIO(_unpacked(file, members["data.pkl"])), file.path)
@@ -175,6 +173,11 @@ def _read_zip(file: WeightFile, stream: BinaryIO) -> Any:
         if member is None or member.file_size < storage.size:
             raise DunnockError(f"{file.path} is damaged: a tensor has no data. Copy it again.")
         storage.read = functools.partial(_read_member, file, member)
+    if "constants.pkl" in members and not (content := torchscript.as_checkpoint(content))["model"]:
+        raise DunnockError(
+            f"{file.path} is a TorchScript program whose weights have no names, as after "
+            "torch.jit.freeze. Save the model's state_dict() in its place."
+        )
     return content
 
 

@@ -172,21 +172,23 @@ def _named(name: str, function: Builder) -> Builder:
     return function
 
 
-def _plain(value: Any, done: dict[int, Any]) -> Any:
-    """`done` keeps shared parts shared, and ends cycles."""
-    if id(value) in done:
-        return done[id(value)]
+def _plain(value: Any, done: dict[int, tuple[object, object]]) -> Any:
+    """Shared parts stay shared. A part's link to what holds it becomes None, so nothing loops."""
     if isinstance(value, _Array):
         return _plain(value.value, done)
     if callable(value):
         return getattr(value, "class_name", None)
-    if isinstance(value, list | tuple | set | frozenset):
-        elements: list[Any] = []
-        done[id(value)] = elements
-        elements.extend(_plain(each, done) for each in value)
-        return elements
-    if not isinstance(value, dict):
+    if not isinstance(value, list | tuple | set | frozenset | dict):
         return value
+    if id(value) not in done:
+        done[id(value)] = value, None  # it is kept, so that nothing else takes its id
+        done[id(value)] = value, _plain_container(value, done)
+    return done[id(value)][1]
+
+
+def _plain_container(value: Any, done: dict[int, tuple[object, object]]) -> Any:
+    if not isinstance(value, dict):
+        return [_plain(each, done) for each in value]
     items = dict(value)
     result: dict[Any, Any] = {}
     if isinstance(value, _StandIn):
@@ -195,13 +197,12 @@ def _plain(value: Any, done: dict[int, Any]) -> Any:
         if not fields and not items:
             # An enum, a device or a named tuple, say, which is no more than what it was given.
             content = getattr(value, "elements", None) or value.arguments or states
-            done[id(value)] = None
-            done[id(value)] = _plain(content[0] if len(content) == 1 else content, done)
-            return done[id(value)]
+            return _plain(content[0] if len(content) == 1 else content, done)
         for state in fields:
             items |= state
+        if value.class_name.startswith("omegaconf."):  # each node wraps its value
+            return _plain(items.get("_content", items.get("_val")), done)
         result = Fields()
         result.class_name = value.class_name
-    done[id(value)] = result
     result.update((key, _plain(each, done)) for key, each in items.items())
     return result
