@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import dunnock
+from dunnock.backends.module.comparing import distances
 from support.models import random_ids
 from support.own_model import LEAKS, greedy, last_rows, new_module, source_with
 
@@ -72,6 +73,26 @@ def test_a_module_that_takes_no_single_token():
     with pytest.raises(dunnock.DunnockError, match="no fewer than 2 tokens"):
         leaky.generate([5])
     assert len(leaky.generate([5, 6], max_tokens=3).tokens) == 3
+    rows = leaky.logits([5, 6, 7])
+    np.testing.assert_allclose(rows[0], leaky.logits([5, 5])[1], atol=1e-5)
+    np.testing.assert_allclose(rows[:2], leaky.logits([5, 6]), atol=1e-5)
+
+
+class Packed(nn.Module):
+    """Gives a row less for each padding token."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(256, 8), nn.Linear(8, 256)
+
+    def forward(self, ids):
+        return self.head(self.tokens(ids[:, : int((ids != 0).sum())]).cumsum(1))
+
+
+def test_a_module_that_leaves_out_its_padding_token():
+    module, ids = Packed(), [5, 6, 0, 7, 8]
+    np.testing.assert_allclose(as_it_is(module).logits(ids), last_rows(module, ids), atol=1e-5)
+    assert np.isinf(distances(np.zeros((4, 8), np.float32), np.zeros((5, 8), np.float32))).all()
 
 
 class Leaky(nn.Module):

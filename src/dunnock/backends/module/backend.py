@@ -9,6 +9,7 @@ from dunnock.backends.module.calls import Caller, Logits, State, copied
 from dunnock.backends.module.comparing import one_run_serves_all_positions
 from dunnock.backends.protocol import PAGE_POSITIONS, Outputs, Span
 from dunnock.errors import DunnockError
+from dunnock.notices import notice
 from dunnock.plan import Channel, Layout, Plan
 
 _IDS = Channel(heads=1, key_size=0, value_size=1, halves=False)
@@ -71,20 +72,22 @@ class ModuleBackend:
             cache.pages.setdefault(pages[page], [0] * PAGE_POSITIONS)[place] = token
         length = start + len(tokens)
         ids = [token for page in pages for token in cache.pages[page]][:length]
-        logits = np.empty((wanted, self._model.rows), np.float32)
-        ends = range(length - wanted + 1, length + 1)
-        too_short = wanted and ends[0] < self._model.shortest
+        ends, shortest = range(length - wanted + 1, length + 1), self._model.shortest
+        too_short = wanted and ends[0] < shortest
         if (wanted > 1 or too_short) and self._one_run_serves:
-            padding = [0] * (self._model.shortest - length)
-            logits[:] = self._caller.forward(ids + padding)[length - wanted : length]
-        elif too_short:
-            raise DunnockError(
-                f"{self._model.name} takes no fewer than {self._model.shortest} tokens, so it has "
-                f"no logits after only {ends[0]}. Give a longer prompt."
-            )
-        else:
-            for row, end in enumerate(ends):
-                logits[row] = self._caller.forward(ids[:end])[-1]
+            whole = self._caller.forward(padded := ids + [0] * (shortest - length))
+            if len(whole) == len(padded):  # else it has left out those of its padding token
+                return whole[length - wanted : length].copy()
+        if too_short:
+            problem = f"{self._model.name} takes no fewer than {shortest} tokens, so"
+            if length < shortest:
+                raise DunnockError(
+                    f"{problem} it has no logits after only {length}. Give a longer prompt."
+                )
+            notice(f"{problem} for the rows before that, the first token is repeated in front.")
+        logits = np.empty((wanted, self._model.rows), np.float32)
+        for row, end in enumerate(ends):
+            logits[row] = self._caller.forward(ids[:1] * (shortest - end) + ids[:end])[-1]
         return logits
 
     @functools.cached_property

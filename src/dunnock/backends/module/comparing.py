@@ -23,6 +23,8 @@ _STEP_MEDIAN, _STEP_WORST = 2e-3, 5e-2
 
 def distances(found: Logits, expected: Logits) -> NDArray[np.float32]:
     """Each row's largest difference, in units of the expected row's spread. Never NaN."""
+    if found.shape != expected.shape:  # a module may leave out the positions of its padding token
+        return np.full(max(len(expected), 1), np.inf, np.float32)
     chunks = [slice(start, start + _CHUNK_ROWS) for start in range(0, len(found), _CHUNK_ROWS)]
     with np.errstate(all="ignore"):
         result = np.concatenate([_distances(found[rows], expected[rows]) for rows in chunks])
