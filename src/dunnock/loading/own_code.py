@@ -28,6 +28,19 @@ class UncapturedError(DunnockError):
 
 
 def find_with_code(source: Source, checkpoint: Checkpoint | None, runtime: Runtime) -> Found:
+    try:
+        return _find(source, checkpoint, runtime)
+    except (DunnockError, BrokenPipeError):
+        raise
+    except Exception as error:  # a stranger's objects can break any step that handles them
+        raise DunnockError(
+            f"Dunnock could not handle this model ({type(error).__name__}: {error!s:.200}). Try "
+            "--backend module, or an adapter that builds it, as in --code adapter.py:load. "
+            "--debug gives the traceback."
+        ) from error
+
+
+def _find(source: Source, checkpoint: Checkpoint | None, runtime: Runtime) -> Found:
     cache = None if runtime.choice == "module" else _cache_for(source, checkpoint)
     if cache and (stored := cache.find()) and (found := _cached(stored, source, checkpoint)):
         return found

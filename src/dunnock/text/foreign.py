@@ -101,6 +101,8 @@ class _Foreign(Tokenizer):
     def _encode(self, text: str, first: bool) -> list[int]:
         try:
             ids = self._foreign.encode(text, **self._plain)
+        except DunnockError:  # it shows the user's own line already
+            raise
         except Exception as error:
             raise DunnockError(f"The tokenizer's encode method failed: {error!r}.") from error
         return checked_ids(ids, self.size)
@@ -108,5 +110,7 @@ class _Foreign(Tokenizer):
     def _decode(self, ids: list[int]) -> str:
         try:
             return str(self._foreign.decode(ids)) if ids else ""
+        except DunnockError:
+            raise
         except Exception as error:
             raise DunnockError(f"The tokenizer's decode method failed: {error!r}.") from error
