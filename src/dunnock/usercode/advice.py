@@ -1,16 +1,21 @@
 """What the user is told about settings: what was assumed, what is unknown, and what to type."""
 
+import ast
 import inspect
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from dunnock.errors import DunnockError, listed, shown, suggestion
+from dunnock.files import read_bytes
 from dunnock.usercode.arguments import parameters_of
 from dunnock.usercode.names import Role, is_config, is_for_training, plain, role_of, same_setting
+from dunnock.usercode.project import Project
 from dunnock.usercode.settings import Answer, Evidence, Origin
 from dunnock.usercode.trials import Builder, Trial
 
 _SCALARS = (bool, int, float, str)
+_PLAIN = (*_SCALARS, list)
 
 
 def _pairs(answers: Mapping[str, Answer], names: list[str]) -> str:
@@ -89,7 +94,7 @@ def assumptions(builder: Builder, trial: Trial, unseen: list[str]) -> list[str]:
     kept = having(Origin.DEFAULT, Origin.SOLVED, Origin.GUESS) + [
         name for name in having(Origin.CONSTANT) if stale or role_of(name) is Role.HEADS
     ]
-    kept = [n for n in kept if n in unseen and isinstance(answers[n].value, _SCALARS)]
+    kept = [n for n in kept if n in unseen and isinstance(answers[n].value, _PLAIN)]
     if kept:
         kept.sort(key=lambda name: role_of(name) is not Role.HEADS)
         notes.append(
@@ -120,6 +125,13 @@ def unread(recorded: Mapping[str, Any], answers: Mapping[str, Answer]) -> list[s
 
 
 def failure(builder: Builder, trial: Trial, checkpoint: object) -> DunnockError:
+    if trial.fit and not (trial.fit.names or builder.project.entry):
+        stored = listed(builder.evidence.shapes, 2)
+        return DunnockError(
+            f"The weights of {checkpoint} ({stored}) do not fit {builder.name}, nor any other "
+            f"class of {builder.project.place}. Name the file that defines the model. "
+            f"{script_adapter(builder.project)}"
+        )
     guessed = [
         name
         for name, each in trial.answers.items()
@@ -140,11 +152,31 @@ def failure(builder: Builder, trial: Trial, checkpoint: object) -> DunnockError:
     return DunnockError(f"{problem}\n{way_out}. {adapter(builder, trial.answers, guessed)}")
 
 
+def script_adapter(project: Project) -> str:
+    """For a model that a script puts together, from a library's class, say."""
+    file, name = Path(project.main.__file__ or ""), project.main.__name__
+    nodes = ast.walk(ast.parse(read_bytes(file))) if file.suffix == ".py" else ()
+    calls = [n for n in nodes if isinstance(n, ast.Assign) and isinstance(n.value, ast.Call)]
+    built = [each for each in calls if ast.unparse(each.targets[0]) in ("model", "net")]
+    first = min(built, key=lambda each: each.lineno, default=None)
+    example = f", as from line {first.lineno} of {file.name}" if first else ""
+    can_import = all(map(str.isidentifier, name.split(".")))
+    return (
+        f"If a script puts it together, save this as adapter.py in {project.root}, complete it, "
+        "and pass --code adapter.py:load. Dunnock loads the weights.\n\n"
+        + f"    from {name} import *\n\n"
+        * can_import
+        + "    def load():\n"
+        f"        model = ...  # every line that builds or converts it{example}\n"
+        "        return model"
+    )
+
+
 def adapter(builder: Builder, answers: Mapping[str, Answer], unknown: list[str]) -> str:
     """A function to copy, filled in as far as is known."""
 
     def value(name: str) -> str:
-        known = name not in unknown and isinstance(answers[name].value, (*_SCALARS, list))
+        known = name not in unknown and isinstance(answers[name].value, _PLAIN)
         return repr(answers[name].value) if known else "..."
 
     def argument(parameter: inspect.Parameter) -> str:

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from dunnock.usercode.names import is_config, role_of
+from dunnock.usercode.names import is_config, is_for_training, role_of
+from dunnock.usercode.objects import class_named_by, rebuilt
 from dunnock.usercode.project import Project
 from dunnock.usercode.records import REQUIRED
 from dunnock.usercode.settings import Answers, Origin
@@ -168,6 +169,13 @@ class Caller:
         name, default = parameter.name, _default(parameter)
         if self._is_config(parameter, parameters_of(function)):
             return self._config(function, parameter)
+        if (known := self.answers.known(name)) and class_named_by(known.value):
+            value = rebuilt(known.value, self._classes(), self.answers.evidence.objects)
+            if value is not known.value:
+                self.answers.ask(name)
+                return value
+            if is_for_training(name) and parameter.default is not parameter.empty:
+                return REQUIRED
         if name == "tokenizer" and default is REQUIRED:
             return _Sized(self.answers.ask("vocab_size"))
         if name == "dtype" and default is REQUIRED:

@@ -80,7 +80,7 @@ def build(
     notes = advice.assumptions(builder, trial, hidden) + unreadable
     if os.path.isdir(source):
         notes.insert(0, f"Took {checkpoint.path}, the newest checkpoint in {source}.")
-    made = builder.build(Answers(evidence, trial.preset, trial.solved), "cpu")
+    made = builder.build(builder.answers(trial.preset, trial.solved), "cpu")
     assert trial.fit
     notes += load_weights(module_in(made, builder.name), checkpoint, trial.fit)
     read = [trial.preset.file] if trial.preset and trial.preset.file else []
@@ -185,6 +185,7 @@ def _finished(
     beside = [checkpoint.path.with_name(name) for name in ("config.json", _meta(checkpoint.path))]
     sources = [
         *project.files,
+        *project.borrowed,
         *project.data,
         *(read or []),
         *filter(Path.is_file, beside),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from dunnock.errors import DunnockError, listed, suggestion
+from dunnock.usercode.advice import script_adapter
 from dunnock.usercode.project import Project
 from dunnock.usercode.shapes import Shapes, views
 
@@ -62,6 +63,7 @@ def candidates(project: Project, shapes: Shapes) -> Iterator[list[str]]:
         hint = f", or name a function, as in {project.place}:{functions[-1]}" if functions else ""
         raise DunnockError(
             f"{project.place} defines no torch.nn.Module. Name the file that does{hint}.{causes}"
+            f"\n{script_adapter(project)}"
         )
     tops = [[name.partition(".")[0] for name in view] for view in views(shapes)]
     parts = {name for kind in classes.values() for name in _called(project, kind)}

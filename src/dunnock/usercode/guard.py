@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import sysconfig
 import threading
 import traceback
 from collections.abc import Iterator
@@ -10,20 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dunnock.errors import DunnockError
-
-_LIBRARIES = tuple(
-    str(Path(folder).resolve())
-    for folder in (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
-)
-
-
-def is_users(file: str) -> bool:
-    """Whether a source file is neither Python's, nor an installed library's, nor Dunnock's."""
-    if file.startswith("<"):
-        return False
-    path = Path(file).resolve()
-    installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return not installed and not any(map(path.is_relative_to, _LIBRARIES))
+from dunnock.usercode.libraries import is_users
 
 
 class _Output:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dunnock.usercode.guard import is_users
+from dunnock.usercode.libraries import is_users
 
 _PYTORCHS = vars(torch.nn.Module()).keys() - {"_buffers"}
 

@@ -18,10 +18,11 @@ from typing import Any
 
 from dunnock.errors import DunnockError
 from dunnock.usercode.execution import Execution, File
-from dunnock.usercode.guard import is_users, user_code
+from dunnock.usercode.guard import user_code
+from dunnock.usercode.libraries import is_users
 from dunnock.usercode.reading import files_opened
 from dunnock.usercode.records import configured, parsed
-from dunnock.usercode.rewriting import CONFIGURED, PARSED, SETTING, UNCOMPILED, uncompiled
+from dunnock.usercode.rewriting import CONFIGURED, HELPERS, PARSED, SETTING
 from dunnock.usercode.scripts import Source
 
 _ROOT_MARKS = (".git", "pyproject.toml", "setup.py", "requirements.txt", "README.md")
@@ -40,6 +41,8 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self.modules: dict[str, ModuleType] = {}
         self.execution = Execution(lambda name, value, is_derived: value, [])
         self._opened: list[str] = []
+        self._imported: set[str] = set()  # the top-level names that its code has asked for
+        self._callers_path: list[str] = []
         self._entered = self._is_loaded = False
 
     @property
@@ -58,6 +61,15 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         ]
         own = [path for path in near if path.is_file() and is_users(str(path))]
         return [*map(Path, self.execution.data), *own]
+
+    @property
+    def borrowed(self) -> list[Path]:
+        """The files of the libraries that it uses from source, which may be edited like its own."""
+        libraries = set(filter(self._is_library, self._imported))
+        tops = {top for top in libraries if is_users(sys.modules[top].__file__ or "<")}
+        modules = [each for name, each in sys.modules.copy().items() if _top(name) in tops]
+        files = (getattr(each, "__dict__", {}).get("__file__") for each in modules)
+        return list(filter(Path.is_file, map(Path, filter(None, files))))
 
     def load(self, ask: Callable[[str, Any, bool], Any]) -> None:
         """`ask` gives each constant its value. The files run again if any has changed."""
@@ -88,6 +100,7 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             hidden = {name: sys.modules.pop(name) for name in self._rivals()}
             before = set(sys.modules)
             saved = sys.path, sys.argv, sys.dont_write_bytecode
+            self._callers_path = sys.path
             sys.path = [*map(str, self.folders), *sys.path]
             sys.argv, sys.dont_write_bytecode = [self.place], True
             sys.modules.update(self.modules)
@@ -99,7 +112,8 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             finally:
                 self._entered = False
                 sys.meta_path.remove(self)
-                own = [name for name in sys.modules.keys() - before if _is_own(sys.modules[name])]
+                new = (name for name in sys.modules.keys() - before if not self._is_library(name))
+                own = [name for name in new if _is_own(sys.modules[name])]
                 self.modules = {name: sys.modules.pop(name) for name in own}
                 sys.modules.update(hidden)
                 # The code may have added folders, which it may need again.
@@ -109,18 +123,54 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def _rivals(self) -> list[str]:
         """Modules that the caller has imported under names that this project has too."""
-        names = {name.removesuffix(".py") for each in self.folders for name in _listing(each)}
+        names = {name for each in self.folders for name in _taken_names(each)}
         names = (names | self.modules.keys()) - {"__main__"}
         rivals = (name for name in list(sys.modules) if name.partition(".")[0] in names)
         return [name for name in rivals if _is_own(sys.modules[name])]
+
+    def _is_library(self, name: str) -> bool:
+        """Whether it is part of a package that was left to Python to import."""
+        fields = getattr(sys.modules.get(_top(name)), "__dict__", {})
+        is_package = "__path__" in fields and fields.get("__file__") is not None
+        is_named = _top(name) == _top(self._name)
+        return is_package and not is_named and not isinstance(fields.get("__loader__"), Project)
+
+    def _is_elsewhere(self, package: Path) -> bool:
+        """Whether only PYTHONPATH or an editable install leads to it."""
+        own = [each.resolve() for each in (Path.cwd(), *self.folders)]
+        holder = package.parent.resolve()
+        if package.name == _top(self._name) or holder in own:
+            return False
+        is_source_folder = holder.name == "src" and holder.parent in own
+        return not is_source_folder and any(holder == Path(p).resolve() for p in self._callers_path)
+
+    def _folder_above(self, name: str) -> importlib.machinery.ModuleSpec | None:
+        """For a folder of the main file's with no __init__.py, which any namesake would beat."""
+        if not self.file or not self._name.startswith(f"{name}."):
+            return None
+        levels = self._name.count(".") - name.count(".") + (self.file.stem == "__init__")
+        folder = self.file.parents[levels - 1]
+        if (folder / "__init__.py").is_file():
+            return None
+        spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [str(folder)]
+        return spec
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
         if name == self._name and self.file:
             return importlib.util.spec_from_file_location(name, self.file, loader=self)
+        if self._is_library(name):
+            return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec and spec.origin and (folder := self._folder_above(name)):
+            return folder
         if not spec or not (spec.origin or "").endswith(".py") or not is_users(spec.origin or ""):
+            return None
+        is_top_package = path is None and spec.submodule_search_locations
+        if is_top_package and self._is_elsewhere(Path(spec.origin or "").parent):
+            self._imported.add(name)
             return None
         spec.loader = self
         return spec
@@ -133,7 +183,7 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             SETTING: self.execution.ask,
             CONFIGURED: functools.partial(configured, self.execution.ask),
             PARSED: functools.partial(parsed, self.execution.ask),
-            UNCOMPILED: uncompiled,
+            **HELPERS,
             "__import__": self._import,
             "open": self.execution.open,
             "input": self.execution.refuse_input,
@@ -142,18 +192,29 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def _import(self, name: str, *arguments: Any, **keywords: Any) -> ModuleType:
         """An import inside a function may run long after loading."""
-        top = name.partition(".")[0]
+        self._imported.add(top := _top(name))
         if top in sys.modules and top not in self.modules and not any(arguments[3:]):
             return __import__(name, *arguments, **keywords)
         with self.entered():
             return __import__(name, *arguments, **keywords)
 
 
-def _listing(folder: Path) -> list[str]:
+def _top(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _taken_names(folder: Path) -> list[str]:
+    """Of its modules, those that are imported already. A folder of logs, as `wandb`, is none."""
     try:
-        return os.listdir(folder)
+        taken = [each for each in os.listdir(folder) if each.removesuffix(".py") in sys.modules]
+        own = [each for each in taken if each.endswith(".py") or _holds_code(folder / each)]
     except OSError:
         return []
+    return [each.removesuffix(".py") for each in own]
+
+
+def _holds_code(folder: Path) -> bool:
+    return any(folder.glob("*.py")) or any(folder.glob("*/*.py"))
 
 
 def _is_own(module: object) -> bool:
@@ -164,7 +225,8 @@ def _is_own(module: object) -> bool:
     if spec is None or spec.has_location:
         return spec is not None and spec.origin.endswith(".py") and is_users(spec.origin)
     # A folder without __init__.py. Listing its path would look up its parent, which may be gone.
-    return any(map(is_users, getattr(spec.submodule_search_locations, "_path", ())))
+    folders = spec.submodule_search_locations
+    return any(map(is_users, folders if type(folders) is list else getattr(folders, "_path", ())))
 
 
 def _locate(place: str) -> tuple[Path | None, str, list[Path]]:

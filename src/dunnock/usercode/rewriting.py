@@ -8,29 +8,68 @@ import ast
 import re
 from typing import Any
 
+import torch
+
 from dunnock.usercode.names import is_config
 
 SETTING = "__dunnock_setting__"  # (name, value, is_derived) to the value to use
-UNCOMPILED = "__dunnock_uncompiled__"
 CONFIGURED = "__dunnock_configured__"
 PARSED = "__dunnock_parsed__"
+_UNCOMPILED = "__dunnock_uncompiled__"
+_MODULE = "__dunnock_module__"
+_WIDENED = "__dunnock_widened__"
 
 _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
-_COMPILERS = {"torch.compile", "torch.jit.script", "torch.jit.script_method", "jit.script"}
+_REPLACED = {
+    **dict.fromkeys(("torch.compile", "torch.compiler.compile", "torch.jit.trace"), _UNCOMPILED),
+    **dict.fromkeys(("torch.jit.script", "torch.jit.script_method"), _UNCOMPILED),
+    "torch.jit.ScriptModule": _MODULE,
+}
 _NARROW = {"torch.bfloat16", "torch.float16", "torch.half"}
 
 
-def uncompiled(target: Any = None, *_: object, **__: object) -> Any:
-    return uncompiled if target is None else target
+def _uncompiled(target: Any = None, *_: object, **__: object) -> Any:
+    return _uncompiled if target is None else target
+
+
+def _widened(value: object) -> object:
+    return torch.float32 if value is torch.bfloat16 or value is torch.float16 else value
+
+
+HELPERS = {_UNCOMPILED: _uncompiled, _MODULE: torch.nn.Module, _WIDENED: _widened}
 
 
 def rewrite(tree: ast.Module) -> ast.Module:
-    _Portable().visit(tree)
+    _Portable(_aliases(tree)).visit(tree)
     _ask_in(tree.body)
     return ast.fix_missing_locations(tree)
 
 
+def _aliases(tree: ast.Module) -> dict[str, str]:
+    """The full name of each thing that the file imports from PyTorch."""
+    names = {"jit": "torch.jit"}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names |= {each.asname: each.name for each in node.names if each.asname}
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names |= {each.asname or each.name: f"{node.module}.{each.name}" for each in node.names}
+    return {short: full for short, full in names.items() if full.partition(".")[0] == "torch"}
+
+
 class _Portable(ast.NodeTransformer):
+    def __init__(self, aliases: dict[str, str]) -> None:
+        self._aliases = aliases
+
+    def _full_name(self, node: ast.expr) -> str:
+        if isinstance(node, ast.Attribute):
+            return f"{self._full_name(node.value)}.{node.attr}"
+        return self._aliases.get(node.id, node.id) if isinstance(node, ast.Name) else ""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        if isinstance(node.ctx, ast.Load):
+            node.id = _REPLACED.get(self._full_name(node), node.id)
+        return node
+
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         if isinstance(node.value, str) and _ACCELERATOR.fullmatch(node.value):
             node.value = "cpu"
@@ -49,12 +88,9 @@ class _Portable(ast.NodeTransformer):
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        name = ast.unparse(node) if isinstance(node.value, ast.Name | ast.Attribute) else ""
-        if name in _COMPILERS:
-            return ast.copy_location(ast.Name(UNCOMPILED, ast.Load()), node)
-        if name == "torch.jit.ScriptModule":
-            node.value, node.attr = ast.Attribute(ast.Name("torch", ast.Load()), "nn"), "Module"
-            node.value.ctx = ast.Load()
+        name = self._full_name(node)
+        if name in _REPLACED and isinstance(node.ctx, ast.Load):
+            return ast.copy_location(ast.Name(_REPLACED[name], ast.Load()), node)
         if name in _NARROW:
             node.attr = "float32"
         return self.generic_visit(node)
@@ -63,6 +99,9 @@ class _Portable(ast.NodeTransformer):
         called = getattr(node.func, "attr", getattr(node.func, "id", ""))
         if called == "startswith":
             return node
+        if called == "getattr" and node.args and self._full_name(node.args[0]) == "torch":
+            widened = ast.Call(ast.Name(_WIDENED, ast.Load()), [node], [])  # a type, by its name
+            return ast.copy_location(widened, node)
         if called in ("parse_args", "parse_known_args") and not (node.args or node.keywords):
             node.func, node.args = ast.Name(PARSED, ast.Load()), [node.func]
             return node

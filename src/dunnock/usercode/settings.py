@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from dunnock.usercode.shapes import Shapes, list_lengths
 ASSUMED_CONTEXT = 1024
 _SCALARS = (bool, int, float, str, type(None))
 _SIZES = (Role.VOCABULARY, Role.WIDTH, Role.LAYERS, Role.HEADS)
+_FLOAT_TYPE = re.compile(r"(torch\.)?(b?float(16|32)?|fp(16|32)|bf16|half)")
 
 
 class Origin(enum.Enum):
@@ -53,6 +55,7 @@ class Evidence:
     recorded: Mapping[str, Any]
     shapes: Shapes
     tokenizer_size: Callable[[], int | None]
+    objects: dict[tuple[type, str], object] = field(default_factory=dict)  # rebuilt from records
 
     @functools.cached_property
     def vocabulary(self) -> int | None:
@@ -60,6 +63,8 @@ class Evidence:
 
     def guess(self, name: str) -> Any:
         """A first value, which the shapes will correct or show to be unknown."""
+        if name.lower().endswith("dtype"):
+            return "float32"
         role = role_of(name)
         matrices = [shape for shape in self.shapes.values() if len(shape) == 2] or [(8, 8)]
         embeddings = [
@@ -94,6 +99,7 @@ class Answers:
     evidence: Evidence
     preset: Preset | None = None
     solved: Mapping[str, Any] = field(default_factory=dict)
+    wants_dtypes: bool = False  # as objects, where a file can only hold their names
     log: dict[str, Answer] = field(default_factory=dict)
 
     def ask(self, name: str, default: Any = REQUIRED, origin: Origin = Origin.DEFAULT) -> Any:
@@ -114,6 +120,8 @@ class Answers:
                 1 if role_of(name) in _SIZES and default is REQUIRED else default, answer.value
             )
             answer = Answer(value, answer.origin, answer.key, answer.is_firm)
+        if self.wants_dtypes and names_dtype(name, answer.value):
+            answer = Answer(torch.float32, answer.origin, answer.key, answer.is_firm)
         self.log[name] = answer
         return answer.value
 
@@ -140,6 +148,11 @@ class Answers:
         if name not in words or not (value is REQUIRED or isinstance(value, (*_SCALARS, list))):
             return self.evidence.guess(name) if value is REQUIRED else value
         return self.ask(name, value, Origin.DERIVED if is_derived else Origin.CONSTANT)
+
+
+def names_dtype(name: str, value: object) -> bool:
+    is_named_so = "type" in name.lower() or "precision" in name.lower()
+    return is_named_so and isinstance(value, str) and bool(_FLOAT_TYPE.fullmatch(value))
 
 
 def _is_blank(default: object) -> bool:

@@ -124,6 +124,22 @@ def compare(module: torch.nn.Module, stored: Shapes) -> Fit:
     )
 
 
+def sizes_by_layer(stored: Shapes) -> list[tuple[int, ...]]:
+    """What a setting with a size for each layer could be. A matrix may stack up to four gates."""
+    kinds: dict[str, list[tuple[int, ...]]] = defaultdict(list)
+    for name, shape in stored.items():
+        if _INDEX.search(name) and len(shape) > 1:
+            kinds[_pattern(name)].append(shape)
+    found = []
+    for shapes in kinds.values():
+        rows, columns = tuple(each[0] for each in shapes), tuple(each[1] for each in shapes)
+        for gates in (1, 2, 3, 4):
+            if not any(size % gates for size in rows):
+                found.append(tuple(size // gates for size in rows))
+        found += [columns, (columns[0], *rows)]
+    return list(dict.fromkeys(found))
+
+
 def list_lengths(names: Iterable[str]) -> dict[str, int]:
     """The number of items in each list of modules."""
     lengths: dict[str, int] = defaultdict(int)

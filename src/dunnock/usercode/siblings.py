@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -31,18 +32,17 @@ _NOT_SETTINGS = re.compile(r"tokenizer|vocab|merges|token|^test_|^setup\.py|^pyp
 _LARGEST = 200_000  # bytes
 _MOST_FILES = 80
 _MODEL_SECTION = re.compile(r"model|arch|net", re.IGNORECASE)
+# Adam's `eps` must not pass for a norm's.
+_OPTIMISER_SECTION = re.compile(r"optim|sched|adam", re.IGNORECASE)
 
 
 def flattened(values: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:
     """With the entries of its sections too. The model's own section has the last word."""
     own = {key: value for key, value in values.items() if isinstance(key, str)}
-    if isinstance(own.get("_content"), dict) and depth < 8:  # as OmegaConf pickles itself
-        content = own["_content"].items()
-        own = {k: v.get("_val", v) if isinstance(v, dict) else v for k, v in content}
     sections = {k: v for k, v in own.items() if isinstance(v, dict) and len(v) < 200 and depth < 4}
     flat: dict[str, Any] = {}
-    for section in sections.values():
-        flat |= flattened(section, depth + 1)
+    for key in itertools.filterfalse(_OPTIMISER_SECTION.search, sections):
+        flat |= flattened(sections[key], depth + 1)
     flat |= own
     for key in filter(_MODEL_SECTION.search, sections):
         flat |= flattened(sections[key], depth + 1)

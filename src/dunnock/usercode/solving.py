@@ -1,12 +1,14 @@
 """Finding the settings that make a module's tensors the shapes of the checkpoint's."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dunnock.notices import Progress
 from dunnock.usercode.names import Role, is_for_training, plain, role_of
 from dunnock.usercode.settings import Answer, Origin, Preset
+from dunnock.usercode.shapes import sizes_by_layer
 from dunnock.usercode.trials import Builder, Trial
 
 _MOST_TRIALS = 400
@@ -14,6 +16,7 @@ _MOST_PRESETS = 40
 _LARGEST_COUNT = 256  # of layers or experts to try, as each takes time to build
 _COUNTS = (Role.LAYERS, Role.HEADS, Role.KV_HEADS, Role.EXPERTS)
 _HEAD_ROLES = (Role.HEADS, Role.KV_HEADS, Role.HEAD_SIZE)
+_LIST_OF_SIZES = re.compile(r".*(sizes|dims|widths|channels|units)", re.IGNORECASE)
 
 
 def solve(builder: Builder, presets: Sequence[Preset]) -> Trial:
@@ -26,17 +29,28 @@ def solve(builder: Builder, presets: Sequence[Preset]) -> Trial:
         else:
             trial = direct
     trial = _best_preset(builder, trial, presets)
-    budget = iter(range(_MOST_TRIALS))
     with Progress("Working out the model's sizes", _MOST_TRIALS) as progress:
-        while trial.fit and trial.cost:
-            for change, spent in zip(_changes(builder, trial), budget, strict=False):
-                progress.reach(spent)
-                if (better := _changed(builder, trial, change)).cost < trial.cost:
-                    trial = better
-                    break
-            else:
-                break
+        budget = map(progress.reach, range(_MOST_TRIALS))
+        while trial.fit and trial.cost and (better := _improved(builder, trial, budget)):
+            trial = better
     return trial
+
+
+def _improved(builder: Builder, trial: Trial, budget: Iterator[object]) -> Trial | None:
+    """By one change, or else by two, as when only a product of two settings has been right."""
+    assert trial.fit
+    detours = []
+    for change, _ in zip(_changes(builder, trial), budget, strict=False):
+        if (changed := _changed(builder, trial, change)).cost < trial.cost:
+            return changed
+        if changed.fit and trial.fit.misshapen.keys() - changed.fit.misshapen.keys():
+            detours.append((change, changed))
+    for first, detour in sorted(detours, key=lambda each: each[1].cost):
+        others = (each for each in _changes(builder, detour) if each.keys() != first.keys())
+        for change, _ in zip(others, budget, strict=False):
+            if (changed := _changed(builder, detour, change)).cost < trial.cost:
+                return changed
+    return None
 
 
 def _free(trial: Trial) -> dict[str, Answer]:
@@ -57,6 +71,7 @@ def _repaired(builder: Builder, trial: Trial) -> Trial:
     widths = {n: builder.evidence.guess(n) for n in _free(trial) if role_of(n) is Role.WIDTH}
     sizes = (1, 8, 64, builder.evidence.guess("width"))
     options = [widths, heads, widths | heads, *(dict.fromkeys(unknown, n) for n in sizes)]
+    options.append({name: [sizes[-1]] for name in guessed if _LIST_OF_SIZES.fullmatch(name)})
     for change in filter(None, options):
         if not (repaired := builder.attempt(trial.preset, {**change, **trial.solved})).error:
             return repaired
@@ -105,6 +120,9 @@ def _changes(builder: Builder, trial: Trial) -> Iterator[dict[str, Any]]:
         if isinstance(value, bool):
             proposals.append((2, name, not value))
             continue
+        if _is_list_of_sizes(value):
+            proposals += [(2, name, each) for each in sizes_by_layer(builder.evidence.shapes)]
+            continue
         late = 3 * (name in derived or role is Role.HEADS)
         for built, stored in sizes:
             for tier, candidate in _candidates(value, built, stored):
@@ -115,7 +133,12 @@ def _changes(builder: Builder, trial: Trial) -> Iterator[dict[str, Any]]:
         if role in (Role.LAYERS, Role.WIDTH):
             proposals.append((1, name, builder.evidence.guess(name)))
     ordered = dict.fromkeys((n, v) for _, n, v in sorted(proposals, key=lambda each: each[0]))
-    return ({name: value} for name, value in ordered if value != free[name])
+    typed = ((n, type(free[n])(v) if isinstance(v, tuple) else v) for n, v in ordered)
+    return ({name: value} for name, value in typed if value != free[name])
+
+
+def _is_list_of_sizes(value: Any) -> bool:
+    return type(value) in (list, tuple) and {type(each) for each in value} == {int}
 
 
 def _candidates(value: Any, built: int, stored: int) -> Iterator[tuple[int, Any]]:
@@ -157,6 +180,8 @@ def _is_shown(builder: Builder, trial: Trial, name: str, free: dict[str, Answer]
         changes: list[dict[str, Any]] = [{name: not value}]
     elif isinstance(value, int | float):
         changes = [{name: value * 2 or 1}]
+    elif _is_list_of_sizes(value):
+        changes = [{name: type(value)(each * 2 for each in value)}]
     else:
         return False
     if role_of(name) is Role.HEADS and isinstance(value, int):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,12 @@ from dunnock.usercode.guard import described, muted, user_code
 from dunnock.usercode.names import is_config
 from dunnock.usercode.project import Project
 from dunnock.usercode.scripts import words_in
-from dunnock.usercode.settings import Answer, Answers, Evidence, Preset
+from dunnock.usercode.settings import Answer, Answers, Evidence, Preset, names_dtype
 from dunnock.usercode.shapes import Fit, compare
 
 _FILLS = {"normal_", "uniform_", "trunc_normal_", "kaiming_uniform_", "kaiming_normal_"}
+# `to` takes any string for a device.
+_ABOUT_DTYPE = re.compile(r"torch\.dtype|device string|invalid type|'str' object.*is_floating")
 
 
 @dataclass(frozen=True)
@@ -62,14 +65,18 @@ class Builder:
             self.target, "from_config"
         )
         self._meta_works = True
+        self._wants_dtypes = False
 
     @property
     def target(self) -> Any:
         """Looked up each time, as the files are run again when a constant changes."""
         return functools.reduce(getattr, self.name.split("."), self.project.main)
 
+    def answers(self, preset: Preset | None, solved: Mapping[str, Any]) -> Answers:
+        return Answers(self.evidence, preset, solved, self._wants_dtypes)
+
     def attempt(self, preset: Preset | None = None, solved: Mapping[str, Any] = {}) -> Trial:
-        answers = Answers(self.evidence, preset, solved)
+        answers = self.answers(preset, solved)
         try:
             with muted():
                 built = self.build(answers, "meta" if self._meta_works else "cpu")
@@ -77,6 +84,10 @@ class Builder:
         except DunnockError as error:
             if self._meta_works and "meta" in str(error.__cause__).lower():
                 self._meta_works = False  # the constructor reads values, or moves its tensors
+                return self.attempt(preset, solved)
+            has_name = any(names_dtype(name, each.value) for name, each in answers.log.items())
+            if has_name and _ABOUT_DTYPE.search(str(error.__cause__)) and not self._wants_dtypes:
+                self._wants_dtypes = True  # the script turned the name into a type before this
                 return self.attempt(preset, solved)
             return Trial(preset, solved, dict(answers.log), None, error)
         return Trial(preset, solved, dict(answers.log), fit, None)

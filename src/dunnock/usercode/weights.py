@@ -70,6 +70,7 @@ def _read(name: str, tensor: Tensor) -> torch.Tensor:
 def in_float32(module: torch.nn.Module) -> torch.nn.Module:
     """For inference on the CPU. Unlike `float`, this reaches tensors that are plain attributes."""
     for part in module.modules():
+        vars(part).pop("_compiled_call_impl", None)  # left by its `compile` method
         for name, value in vars(part).items():
             if isinstance(value, torch.Tensor):
                 vars(part)[name] = converted(value)
