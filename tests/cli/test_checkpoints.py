@@ -88,6 +88,12 @@ def test_inspect(project):
         assert fact in text
 
 
+def with_rows(state, rows):
+    """Of tokens. 256 would be taken for bytes."""
+    tables = ("wte.weight", "lm_head.weight")
+    return {name: each[:rows] if name.endswith(tables) else each for name, each in state.items()}
+
+
 @pytest.mark.parametrize(
     ("content", "facts"),
     [
@@ -101,7 +107,7 @@ def test_inspect(project):
         (lambda: {"epoch": 3, "losses": [1.0, 2.0]}, ["epoch = 3", "2 entries", "state_dict()"]),
         (lambda: tiny_nanogpt().state, ["transformer.wte.weight", "--set n_head="]),
         (
-            lambda: {"model": tiny_nanogpt().state, "config": {"n_head": 3}},
+            lambda: {"model": with_rows(tiny_nanogpt().state, 200), "config": {"n_head": 3}},
             ["nanoGPT", "attention", "--tokenizer"],
         ),
     ],
