@@ -42,7 +42,7 @@ _TRAINING = re.compile(
     r"|logging|wandb|save|resume|checkpoint\w*|ckpt|dir|path|file|filename|folder|data|dataset"
     r"|workers|compile|amp|dtype|precision|backend|ddp|smoothing|init|initializer|patience|version"
     r"|time|timestamp|date|name|project|temperature|prompt|tokenizer|seen|verbose|debug|cuda|gpu"
-    r"|architectures|model_type)(_.*)?"
+    r"|architectures|model_type|pct_start|div_factor|instantiator|max_new_tokens)(_.*)?"
 )
 _CONFIG = re.compile(
     r"(.*_)?(config|configuration|cfg|conf|args|opts?|options|params|hp|hps|hparams|kwargs"
