@@ -77,12 +77,12 @@ class Model:
         )
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
-        """The completion; of several samples, the one with the highest score."""
+        """The best candidate. Unless they are ranked, it is the one with the highest score."""
         (done,) = request.run_all(self._speaker, self._speaker.tasks([prompt], options))
         return done.result()
 
     def candidates(self, prompt: Prompt, **options: Any) -> list[Completion]:
-        """Every sample, in order."""
+        """Samples in order. Beams, and anything that is ranked, come best first."""
         (done,) = request.run_all(self._speaker, self._speaker.tasks([prompt], options))
         return done.candidates()
 

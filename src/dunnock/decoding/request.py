@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
+from dunnock.decoding.beams import BeamSearch
+from dunnock.decoding.method import Decoding
 from dunnock.decoding.results import Chunk, Completion
 from dunnock.decoding.sampling import Sampling
 from dunnock.decoding.speaker import Speaker, Task
@@ -15,10 +17,21 @@ class Request:
     """It advances whenever any thread waits on the model: iterating and `result` both do."""
 
     def __init__(self, speaker: Speaker, task: Task, *, streamed: bool) -> None:
+        options = task.options
         self._scheduler = speaker.scheduler
+        self._task = task
         self._chunks: deque[Chunk] = deque()
-        self._sampling = Sampling(speaker, task, self._chunks.append if streamed else None)
-        self._job = self._sampling.job
+        # The best of several is known only at the end.
+        self._is_ranked = options.beams > 1 or (options.rank is not None and options.samples > 1)
+        self._owes_a_chunk = self._is_ranked
+        self._ranked: list[Completion] | None = None
+        self._decoding: Decoding
+        if options.beams > 1:
+            self._decoding = BeamSearch(speaker, task)
+        else:
+            emit = self._chunks.append if streamed and not self._is_ranked else None
+            self._decoding = Sampling(speaker, task, emit)
+        self._job = self._decoding.job
 
     def __iter__(self) -> Iterator[Chunk]:
         chunks, job = self._chunks, self._job
@@ -34,32 +47,42 @@ class Request:
             yield chunks.popleft()
         if job.error:
             raise job.error
+        if self._owes_a_chunk:
+            best, self._owes_a_chunk = self.result(), False
+            yield Chunk(best.text, list(best.tokens), 0)
 
     def result(self) -> Completion:
-        """The completion; of several samples, the one with the highest score."""
-        return max(self.candidates(), key=lambda completion: completion.score)
+        """The best candidate. Unless they are ranked, it is the one with the highest score."""
+        candidates = self.candidates()
+        return candidates[0] if self._is_ranked else max(candidates, key=lambda each: each.score)
 
     def candidates(self) -> list[Completion]:
-        """Every sample, in order."""
-        job = self._job
+        """Samples in order. Beams, and anything that is ranked, come best first."""
+        job, task = self._job, self._task
         self._prefill()
         self._scheduler.drive(lambda: job.done)
         if job.error:
             raise job.error
-        return self._sampling.completions
+        if not self._is_ranked or task.options.rank is None:
+            return list(self._decoding.completions)
+        if self._ranked is None:
+            from dunnock.decoding.ranking import ranked
+
+            self._ranked = ranked(task.options, task.text(), list(self._decoding.completions))
+        return list(self._ranked)
 
     def cancel(self) -> None:
         """Ends it within a step. Its result is then the text so far."""
         self._scheduler.cancel(self._job)
 
     def _prefill(self) -> None:
-        sampling, length = self._sampling, len(self._sampling.prompt)
+        decoding, length = self._decoding, len(self._decoding.prompt)
         if length < _LONG_PROMPT:
             return
         with Progress("Reading the prompt", length) as progress:
             self._scheduler.drive(
                 _reporting(
-                    progress, lambda: length if self._job.done else sampling.prefilled, length
+                    progress, lambda: length if self._job.done else decoding.prefilled, length
                 )
             )
 

@@ -1,43 +1,31 @@
 """Sampling as a decoding method: prefill once, fork, and advance the samples together."""
 
-import time
 from collections.abc import Callable
 
-from dunnock.decoding.continuation import Continuation, token_limit
-from dunnock.decoding.results import Chunk, Completion, Timing
+from dunnock.decoding.continuation import Continuation
+from dunnock.decoding.method import Decoding
+from dunnock.decoding.results import Chunk, Completion
 from dunnock.decoding.speaker import Speaker, Task
-from dunnock.decoding.window import Window
-from dunnock.engine import (
-    MOST_SEQUENCES,
-    PAGE_POSITIONS,
-    Feed,
-    Job,
-    Lease,
-    Method,
-    Sequence,
-    pages_for,
-)
-from dunnock.notices import notice
+from dunnock.engine import MOST_SEQUENCES, Feed, Job, Lease, Method
+
+_LONGEST_DRAFT = 7  # more rows than this cost about as much each as a step of their own
 
 
-class Sampling:
+class Sampling(Decoding):
     def __init__(self, speaker: Speaker, task: Task, emit: Callable[[Chunk], None] | None) -> None:
-        self._speaker = speaker
-        self._task = task
+        super().__init__(speaker, task)
         self._emit = emit
-        self._window = Window(speaker.context, task.options.overflow)
-        self.prompt = self._window.visible(task.prompt)
-        self._prompt_sequence: Sequence | None = None
-        self._prefill_seconds = 0.0
-        self._decode_started: float | None = None
-        self._overflowed = False
         self._begun = 0
         self._lanes: list[tuple[Continuation, Feed]] = []
         self._unfinished: dict[int, Continuation] = {}
         self._completions: dict[int, Completion] = {}
 
-        shared, each = self._worst_case_pages()
         scheduler, samples = speaker.scheduler, task.options.samples
+        # A draft that turns out wrong is cut off, which recurrent state does not allow.
+        self._drafts = bool(task.constraint) and not task.doses and not scheduler.slots.slot_bytes
+        shared, each = self._worst_case_pages(forks=samples > 1)
+        if task.doses:  # a sample may come to have a cache that is all its own
+            _, each = self._worst_case_pages(forks=False)
         scheduler.check_room(shared + each, min(samples, 2))
         # Samples that do not fit in the cache, or in a step, wait for earlier ones to end.
         lanes = min(samples, MOST_SEQUENCES)
@@ -51,86 +39,89 @@ class Sampling:
         )
 
     @property
-    def prefilled(self) -> int:
-        return len(self._prompt_sequence.tokens) if self._prompt_sequence else 0
-
-    @property
     def completions(self) -> list[Completion]:
         return [self._completions[sample] for sample in range(self._task.options.samples)]
 
-    def _worst_case_pages(self) -> tuple[int, int]:
-        """Pages that the prompt holds while samples remain to be forked, and pages per sample."""
-        if not self._speaker.scheduler.pool.page_bytes:
-            return 0, 0
-        limit, _ = token_limit(self._speaker, self._task)
-        length = len(self.prompt) + max(limit - 1, 0)  # the last token is never fed
-        each = pages_for(min(length, self._window.context))
-        if self._task.options.samples == 1:
-            return 0, each
-        if length <= self._window.context:
-            each -= len(self.prompt) // PAGE_POSITIONS
-        return pages_for(len(self.prompt)), each
-
     def _run(self, lease: Lease) -> Method:
-        if not token_limit(self._speaker, self._task)[0]:
+        if not self._limit:
             return
-        if len(self.prompt) < len(self._task.prompt):
-            self._note_overflow()
-        started = time.perf_counter()
-        self._prompt_sequence = lease.start(two_way=len(self.prompt) * self._speaker.two_way)
-        prompt = Feed(self._prompt_sequence, self.prompt)
-        yield [prompt]
-        self._decode_started = time.perf_counter()
-        self._prefill_seconds = self._decode_started - started
+        prompt = None
+        if not (self._task.doses and self._task.options.drugs_prompt):
+            yield [prompt := self._prompt_feed(lease)]
+            self._begin_decoding()
 
-        context = self._window.context
+        # Up to this length, all that a sample needs next is its last token.
+        plain_length = 0 if self._drafts or self._task.doses else self._window.context
         while lanes := self._fill_lanes(lease, prompt):
             feeds = [feed for _, feed in lanes]
             all_going = True
             while all_going:
                 yield feeds
+                if prompt is None:
+                    self._begin_decoding()
                 for continuation, feed in lanes:
-                    token = continuation.advance(feed)
+                    if feed.wanted == 1:
+                        token = continuation.advance(feed.outputs, feed.row)
+                    else:
+                        token = _after_draft(continuation, feed)
                     if token is None:
                         self._complete(continuation)
                         lease.release(feed.sequence)
                         all_going = False
-                    elif len(feed.sequence.tokens) < context:
+                    elif len(feed.sequence.tokens) < plain_length:
                         feed.tokens = [token]
                     else:
-                        self._restart(lease, feed, token)
+                        self._follow(lease, continuation, feed, token)
 
-    def _fill_lanes(self, lease: Lease, prompt: Feed) -> list[tuple[Continuation, Feed]]:
+    def _fill_lanes(self, lease: Lease, prompt: Feed | None) -> list[tuple[Continuation, Feed]]:
         """The samples that are still going, and as many new ones as there is room for."""
         lanes = self._lanes = [lane for lane in self._lanes if not lane[0].finish_reason]
         samples = self._task.options.samples
         while self._begun < samples and len(lanes) < self._most_lanes:
             continuation = self._begin()
-            if (token := continuation.advance(prompt)) is None:
+            if prompt is None and not continuation.finish_reason:
+                self._dose(continuation, feed := self._prompt_feed(lease, reusable=False))
+            elif (
+                prompt is None
+                or continuation.finish_reason
+                or (token := continuation.advance(prompt.outputs, prompt.row)) is None
+            ):
                 self._complete(continuation)
                 continue
-            last = self._begun == samples
-            feed = Feed(prompt.sequence if last else lease.fork(prompt.sequence), [token])
-            if len(self.prompt) == self._window.context:
-                self._restart(lease, feed, token)
+            else:
+                last = self._begun == samples
+                feed = Feed(prompt.sequence if last else lease.fork(prompt.sequence), [])
+                self._follow(lease, continuation, feed, token)
             lanes.append((continuation, feed))
-        if self._begun == samples:
+        if prompt and self._begun == samples:
             prompt.outputs = {}  # they are a whole step's, and every job would hold another's
         return lanes
 
-    def _restart(self, lease: Lease, feed: Feed, token: int) -> None:
-        """Replaces a full sequence. Positions begin again, so its cache cannot be kept."""
-        self._note_overflow()
-        full = [*feed.sequence.tokens, token]
-        feed.tokens = self._window.visible(full)
-        two_way = max(feed.sequence.two_way - (len(full) - len(feed.tokens)), 0)
-        lease.release(feed.sequence)
-        feed.sequence = lease.start(two_way=two_way, reusable=False)
+    def _follow(self, lease: Lease, continuation: Continuation, feed: Feed, token: int) -> None:
+        """Sets the feed up for the step after this token."""
+        shower, length = self._task.options.drugs_shower, len(feed.sequence.tokens)
+        room = self._window.context - length - 1
+        if self._task.doses and shower and continuation.length % shower == 0 and room >= 0:
+            # Prefix reuse finds what the last shower left, so only the newer tokens are run.
+            self._replace(lease, feed, token, reusable=True)
+            feed.noise = None
+            return
+        self._append(lease, feed, token)
+        if self._task.doses:
+            self._dose(continuation, feed)
+        elif self._drafts and room > 0:
+            most = min(room, feed.sequence.revocable - 1, _LONGEST_DRAFT)
+            feed.tokens += continuation.draft(most)
+            feed.wanted = len(feed.tokens)
 
-    def _note_overflow(self) -> None:
-        if not self._overflowed and (message := self._window.notice(len(self._task.prompt))):
-            notice(message)
-        self._overflowed = True
+    def _dose(self, continuation: Continuation, feed: Feed) -> None:
+        assert self._task.doses is not None
+        feed.sequence.keep_private()
+        if (
+            feed.noise is None or not feed.sequence.tokens
+        ):  # positions that begin again need new noise
+            sample, epoch = continuation.sample, continuation.length
+            feed.noise = self._task.doses.noise(self._task.seed, sample, epoch=epoch)
 
     def _begin(self) -> Continuation:
         continuation = Continuation(self._speaker, self._task, self._begun, self._emit)
@@ -140,8 +131,7 @@ class Sampling:
 
     def _complete(self, continuation: Continuation) -> None:
         del self._unfinished[continuation.sample]
-        decoding = time.perf_counter() - self._decode_started if self._decode_started else 0.0
-        timing = Timing(self._prefill_seconds, decoding)
+        timing = self._timing(continuation.drafted, continuation.accepted)
         self._completions[continuation.sample] = continuation.complete(timing)
 
     def _complete_all(self) -> None:
@@ -149,3 +139,19 @@ class Sampling:
             self._complete(continuation)
         while self._begun < self._task.options.samples:
             self._complete(self._begin())
+
+
+def _after_draft(continuation: Continuation, feed: Feed) -> int | None:
+    """Draws row by row for as long as the draft agrees, so the draft cannot change the text."""
+    sequence = feed.sequence
+    start = len(sequence.tokens) - feed.wanted + 1
+    draft, accepted = sequence.tokens[start:], 0
+    token = continuation.advance(feed.outputs, feed.row)
+    while accepted < len(draft) and token == draft[accepted]:
+        accepted += 1
+        token = continuation.advance(feed.outputs, feed.row + accepted)
+    sequence.truncate(start + accepted)
+    continuation.drafted += len(draft)
+    continuation.accepted += accepted
+    feed.wanted = 1
+    return token

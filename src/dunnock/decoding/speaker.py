@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dunnock._native import Isa
 from dunnock.decoding.sampler import Pipeline
@@ -17,6 +17,10 @@ from dunnock.text import Template, Tokenizer
 from dunnock.text.chat import ChatFormat, chat_format, checked_messages
 from dunnock.text.streams import shared_length
 from dunnock.text.tokenizer import checked_ids
+
+if TYPE_CHECKING:
+    from dunnock.decoding.constraints import Constraint
+    from dunnock.decoding.drugs import Doses
 
 Prompt = str | Sequence[int]
 
@@ -30,6 +34,10 @@ class Task:
     seed: int
     stop_tokens: frozenset[int]
     pipeline: Pipeline
+    text: Callable[[], str]  # the prompt as the caller gave it, for ranking
+    constraint: "Constraint | None"  # at the start of the text; it is never advanced
+    healed: list[int]  # the end of the prompt, which was taken off for the model to spell again
+    doses: "Doses | None"
 
 
 @dataclass(frozen=True)
@@ -56,19 +64,20 @@ class Speaker:
         options = resolve(given, self.defaults)
         template = self.template(options)
         seed = random.SystemRandom().getrandbits(32) if options.seed is None else options.seed
-        stop_tokens = frozenset(self._ids_of("stop_tokens", options.stop_tokens))
-        bans = [n for n in self._ids_of("ban_tokens", options.ban_tokens) if n < self.vocabulary]
+        stops = frozenset(self._ids_of("stop_tokens", options.stop_tokens))
         if options.ignore_eos:
-            stop_tokens = frozenset()
+            stops = frozenset()
+        bans = [n for n in self._ids_of("ban_tokens", options.ban_tokens) if n < self.vocabulary]
         pipeline = Pipeline(
             self.isa,
             options,
             self.tokenizer,
             vocabulary=self.vocabulary,
             bans=bans,
-            bias={},
-            stop_tokens=stop_tokens,
+            bias=self._bias(options.logit_bias or {}),
+            stop_tokens=stops,
         )
+        constraint, doses = self._constraint(options, stops, bans), self._doses(options)
         tasks = []
         for index, prompt in enumerate(prompts):
             try:
@@ -79,11 +88,50 @@ class Speaker:
                     )
                 ids = self._or_start(self._prompt_ids(prompt, template))
                 self._check_length(ids, options)
+                fed, own = self._healed(ids, constraint and constraint.after(ids), options)
             except DunnockError as error:
                 where = f"Prompt {index} of the batch: " if len(prompts) > 1 else ""
                 raise DunnockError(f"{where}{error}") from error.__cause__
-            tasks.append(Task(ids, options, (seed + index) % SEEDS, stop_tokens, pipeline))
+            text = functools.partial(self._as_text, prompt if isinstance(prompt, str) else ids)
+            own_seed, healed = (seed + index) % SEEDS, ids[len(fed) :]
+            tasks.append(Task(fed, options, own_seed, stops, pipeline, text, own, healed, doses))
         return tasks
+
+    def _bias(self, biases: Mapping[int | str, float]) -> dict[int, float]:
+        ids = self._ids_of("logit_bias", list(biases))
+        if len(set(ids)) < len(ids):
+            raise DunnockError("logit_bias names one token twice. Give each token once.")
+        return {n: by for n, by in zip(ids, biases.values(), strict=True) if n < self.vocabulary}
+
+    def _constraint(
+        self, options: Options, stops: frozenset[int], bans: list[int]
+    ) -> "Constraint | None":
+        if (options.grammar, options.regex, options.json_schema) == (None, None, None):
+            return None
+        from dunnock.decoding.constraints import compiled
+
+        return compiled(options, self.tokenizer, self.vocabulary, stops, bans)
+
+    def _healed(
+        self, ids: list[int], constraint: "Constraint | None", options: Options
+    ) -> "tuple[list[int], Constraint | None]":
+        if not options.heal:
+            return ids, constraint
+        from dunnock.decoding.constraints import healed
+
+        return healed(ids, constraint, self.tokenizer, self.vocabulary)
+
+    def _doses(self, options: Options) -> "Doses | None":
+        if not options.drugs:
+            return None
+        from dunnock.decoding.drugs import Doses
+
+        return Doses(options, self.scheduler)
+
+    def _as_text(self, prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return self.tokenizer.decode([token for token in prompt if token < self.tokenizer.size])
 
     @functools.cached_property
     def _chat_format(self) -> ChatFormat:
@@ -103,7 +151,7 @@ class Speaker:
         }
         speaker = dataclasses.replace(self, defaults={**self.defaults, **ends})
         (task,) = speaker.tasks([self._known(form.encode(checked))], given)
-        return task
+        return dataclasses.replace(task, text=lambda: checked[-1]["content"])
 
     def scored_ids(self, text: Prompt, prompt: Prompt) -> tuple[list[int], list[int]]:
         """What precedes a text that is to be scored, and the text's own ids."""

@@ -1,6 +1,6 @@
 """Sequences, their cache pages, and the loop that runs them."""
 
-from dunnock.backends.protocol import PAGE_POSITIONS
+from dunnock.backends.protocol import PAGE_POSITIONS, Outputs
 from dunnock.engine.pages import PagePool, SlotPool, pages_for
 from dunnock.engine.scheduler import MOST_SEQUENCES, Feed, Job, Method, Scheduler
 from dunnock.engine.sequences import Lease, Sequence
@@ -12,6 +12,7 @@ __all__ = [
     "Job",
     "Lease",
     "Method",
+    "Outputs",
     "PagePool",
     "Scheduler",
     "Sequence",

@@ -72,6 +72,20 @@ class Sequence:
             self._pool.publish(self.pages[start // PAGE_POSITIONS], self._digest)
             self._published += PAGE_POSITIONS
 
+    @property
+    def revocable(self) -> int:
+        """How many more tokens `truncate` could take back: a page that fills is there for good."""
+        return PAGE_POSITIONS - 1 - len(self.tokens) % PAGE_POSITIONS
+
+    def truncate(self, length: int) -> None:
+        """Only within the last page, and only if the model keeps no state."""
+        assert length // PAGE_POSITIONS == len(self.tokens) // PAGE_POSITIONS
+        del self.tokens[length:]
+
+    def keep_private(self) -> None:
+        """From here on, its pages hold more than their tokens say, so no other may reuse them."""
+        self._reusable = False
+
     def become(self, parent: "Sequence", copy_page: _Copy) -> None:
         """Makes this empty sequence a fork of `parent`."""
         full = len(parent.tokens) // PAGE_POSITIONS

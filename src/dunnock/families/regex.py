@@ -70,6 +70,9 @@ def _defaults(tokenizer: Tokenizer) -> Mapping[str, Any]:
     return {
         "template": "{prompt}" + SEP,
         "temperature": 0.0,
+        "beams": 8,
+        "beam_stop": "heuristic",
+        "rank": "regex",
         "max_tokens": 96,
         "stop_tokens": (tokenizer.specials[EOS],),
         "ban_tokens": (tokenizer.specials[PAD], tokenizer.specials[SEP]),

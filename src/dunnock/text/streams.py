@@ -15,7 +15,10 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
 
 
 class TextStream(Protocol):
-    """The text that follows a prompt. It does not depend on how tokens are grouped into pushes."""
+    """The text that follows a prompt. It does not depend on how tokens are grouped into pushes.
+
+    `copy.copy` gives a stream that goes its own way.
+    """
 
     def push(self, tokens: Sequence[int]) -> str: ...
     def finish(self) -> str:
@@ -67,7 +70,7 @@ class WindowStream:
     def push(self, tokens: Sequence[int]) -> str:
         texts = []
         for token in tokens:
-            self._held.append(token)
+            self._held = [*self._held, token]
             unfinished = self._decode(self._shown + self._held).endswith(_REPLACEMENT)
             if not unfinished or len(self._held) > 4 * _LONGEST_CHARACTER:
                 texts.append(self.finish())
