@@ -2,32 +2,66 @@
 
 import dataclasses
 import json
+import math
 from dataclasses import dataclass
-from typing import Any
 
+from dunnock.cli.explaining import coloured, print_steps
 from dunnock.cli.terminal import Output
-from dunnock.model import Completion, Request
+from dunnock.model import Completion, Model, Request
 from dunnock.notices import logger
+from dunnock.options import Options
 
 
 @dataclass(frozen=True)
 class Style:
-    echo: bool
+    options: Options
+    show: int | None
     stream: bool
     json: bool
 
 
-def answer(request: Request, prompt: str, style: Style) -> None:
+def answer(model: Model, request: Request, opening: str, style: Style) -> None:
+    """`opening` is printed before each text."""
+    options = style.options
     try:
         output = Output()
         if style.json:
-            for completion in request.candidates():
+            for completion in _wanted(request, style):
                 output.write(json.dumps(_as_data(completion), ensure_ascii=False) + "\n")
+        elif style.show or options.explain or _has_a_best(options):
+            for place, completion in enumerate(_wanted(request, style)):
+                if place and (options.explain or not style.show):
+                    output.write("---\n")
+                _print_whole(model, completion, opening, bool(style.show), output)
         else:
-            _print_text(request, prompt if style.echo else "", style.stream, output)
+            _print_text(request, opening, style.stream, output)
     finally:
         request.cancel()
-    logger.info("%s", _speed(request.candidates()))
+    logger.info("%s", _speed([request.result()] if options.beams > 1 else request.candidates()))
+
+
+def _has_a_best(options: Options) -> bool:
+    return options.beams > 1 or (options.rank is not None and options.samples > 1)
+
+
+def _wanted(request: Request, style: Style) -> list[Completion]:
+    candidates = request.candidates()
+    if _has_a_best(style.options):
+        return candidates[: style.show or 1]
+    if style.show:
+        return sorted(candidates, key=lambda each: -each.score)[: style.show]
+    return candidates
+
+
+def _print_whole(
+    model: Model, completion: Completion, opening: str, scored: bool, output: Output
+) -> None:
+    score = f"{completion.score:7.3f}  " if scored else ""
+    pieces = coloured(completion, model) if completion.steps else [(completion.text, None)]
+    for text, colour in [(score + opening, None), *pieces]:
+        output.write(text.replace("\n", "\n" + " " * len(score)), colour)
+    output.write("\n")
+    print_steps(completion, output)
 
 
 def _print_text(request: Request, opening: str, stream: bool, output: Output) -> None:
@@ -48,11 +82,17 @@ def _print_text(request: Request, opening: str, stream: bool, output: Output) ->
             output.write(f"{rule}{opening}{completion.text}\n")
 
 
-def _as_data(completion: Completion) -> dict[str, Any]:
-    data = dataclasses.asdict(completion)
-    for entry in data["logprobs"] or ():
-        entry["alternatives"] = [each._asdict() for each in entry["alternatives"]]
-    return data
+def _as_data(value: object) -> object:
+    """Records become objects. JSON has no infinity, so the log of zero becomes null."""
+    if dataclasses.is_dataclass(value):
+        return {
+            each.name: _as_data(getattr(value, each.name)) for each in dataclasses.fields(value)
+        }
+    if hasattr(value, "_asdict"):
+        return {name: _as_data(each) for name, each in value._asdict().items()}
+    if isinstance(value, list):
+        return [_as_data(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _speed(completions: list[Completion]) -> str:

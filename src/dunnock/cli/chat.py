@@ -5,7 +5,7 @@ from typing import Any
 
 from dunnock.cli.answering import Style, answer
 from dunnock.cli.model_flags import add_model_flags
-from dunnock.cli.option_flags import add_option_flags
+from dunnock.cli.option_flags import SHOW, add_option_flags
 from dunnock.cli.prompts import add_prompt_flags, take_prompt
 from dunnock.cli.session import Session, add_output_flags
 from dunnock.errors import DunnockError
@@ -29,20 +29,22 @@ class _Conversation(Session):
         super().__init__(arguments)
         self.forget()
 
-    def check(self, options: dict[str, Any]) -> None:
-        super().check(options)
-        if options.get("samples", 1) > 1 or "template" in options:
+    def check(self, choices: dict[str, Any]) -> None:
+        super().check(choices)
+        if "template" in choices:
+            raise DunnockError("A chat has its own format, so takes no template. Drop that option.")
+        if choices.get("samples", 1) > 1 and not choices.keys() & {"rank", "utility", SHOW}:
             raise DunnockError(
-                "A chat has its own format and one reply a turn, so takes no template or samples."
+                "A chat has one reply a turn, so samples need a rank or --show to choose it."
             )
 
     def forget(self) -> None:
         system = self.arguments.system
         self._messages = [] if system is None else [{"role": "system", "content": system}]
 
-    def respond(self, prompt: str, options: dict[str, Any]) -> None:
+    def respond(self, prompt: str, options: dict[str, Any], style: Style) -> None:
         """A turn that fails or is stopped is left out of the conversation."""
         messages = [*self._messages, {"role": "user", "content": prompt}]
         request = self.model._submit_chat(messages, options)
-        answer(request, prompt, Style(False, not self.arguments.no_stream, self.arguments.json))
+        answer(self.model, request, "", style)
         self._messages = [*messages, {"role": "assistant", "content": request.result().text}]

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import dunnock
 from dunnock.cli import bench, chat, check, inspect, pack, run
+from dunnock.cli.option_flags import with_values_attached
 from dunnock.cli.terminal import report, show_notices
 from dunnock.errors import DunnockError
 
@@ -41,7 +42,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         command.set_defaults(execute=module.execute)
     if arguments and arguments[0] in _COMMANDS:
         # Only a command's own parser can take positional words on both sides of its flags.
-        return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+        return commands.choices[arguments[0]].parse_intermixed_args(
+            with_values_attached(arguments[1:])
+        )
     return parser.parse_args(arguments or ["--help"])
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _LEAVE = ("exit", "quit", "/exit", "/quit")
 _HELP = """\
 /set NAME VALUE  change an option, such as /set temperature 0.5; with no value, restore it
+/set show N      print the best N candidates, with their scores
 /set             show the options in force
 /reload          load the newest checkpoint
 /reset           in a chat, forget the conversation

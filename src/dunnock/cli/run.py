@@ -9,7 +9,6 @@ from dunnock.cli.option_flags import add_option_flags
 from dunnock.cli.prompts import add_prompt_flags, take_prompt
 from dunnock.cli.session import Session, add_output_flags
 from dunnock.errors import DunnockError
-from dunnock.options import resolve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,16 +29,15 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.raw:
         if arguments.template is not None:
             raise DunnockError("--raw and --template conflict. Give one of them.")
-        arguments.template = "{prompt}"
+        arguments.template = [("--raw", "{prompt}")]
     if arguments.echo and arguments.json:
         raise DunnockError("--echo and --json conflict: a completion's text is only what is new.")
     return _Continuing(arguments).serve(prompt)
 
 
 class _Continuing(Session):
-    def respond(self, prompt: str, options: dict[str, Any]) -> None:
-        model, arguments = self.model, self.arguments
-        template = model._speaker.template(resolve(options, model.info.defaults))
-        echo = template.is_continuation if arguments.echo is None else arguments.echo
-        style = Style(echo, not arguments.no_stream, arguments.json)
-        answer(model.submit(prompt, **options), prompt, style)
+    def respond(self, prompt: str, options: dict[str, Any], style: Style) -> None:
+        model, echo = self.model, self.arguments.echo
+        if echo is None:
+            echo = model._speaker.template(style.options).is_continuation
+        answer(model, model.submit(prompt, **options), prompt if echo else "", style)

@@ -1,7 +1,9 @@
 """Writing to standard output and error. On a terminal, text from outside is never a command."""
 
 import contextlib
+import enum
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -17,6 +19,17 @@ def _harmless(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+class Colour(enum.IntEnum):
+    """The terminal's own, which its theme keeps readable."""
+
+    FAINT = 2
+    RED = 31
+    GREEN = 32
+    YELLOW = 33
+    MAGENTA = 35
+    CYAN = 36
+
+
 class Output:
     """Standard output, flushed as text comes."""
 
@@ -25,14 +38,20 @@ class Output:
             raise DunnockError("Standard output is closed, so there is nowhere to write.")
         self._stream: TextIO = sys.stdout
         self._on_terminal = self._stream.isatty()
+        is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+        self.has_colours = self._on_terminal and not is_plain
         if hasattr(self._stream, "reconfigure"):
             # A pipe gets UTF-8 whatever the locale; a terminal gets what it can show.
             encoding = None if self._on_terminal else "utf-8"
             self._stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
-    def write(self, text: str) -> None:
+    def write(self, text: str, colour: Colour | None = None) -> None:
+        if self._on_terminal:
+            text = _harmless(text)
+        if colour and self.has_colours:
+            text = f"\x1b[{colour}m{text}\x1b[0m"
         try:
-            self._stream.write(_harmless(text) if self._on_terminal else text)
+            self._stream.write(text)
             self._stream.flush()
         except BrokenPipeError:
             raise
