@@ -91,9 +91,10 @@ def by_sorting(m, x):
     x = x[0]
     shares, chosen = routed(m, x)
     order = chosen.flatten().argsort()
-    ends = chosen.flatten().bincount(minlength=EXPERTS).cumsum(0).tolist()
+    ends = chosen.flatten().bincount(minlength=EXPERTS).cumsum(0)
+    starts = torch.cat([ends.new_zeros(1), ends[:-1]])
     result = torch.zeros_like(x)
-    for number, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+    for number, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
         own = order[start:end]
         rows = own // CHOSEN
         result.index_add_(0, rows, expert(m, number, x[rows]) * shares.flatten()[own, None])

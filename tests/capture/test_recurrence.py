@@ -171,6 +171,19 @@ def delta_rule(m, x):
     return torch.stack(outputs, 1)
 
 
+def delta_rule_in_chunks(m, x):
+    size = vars(m).setdefault("chunk_size", 16)
+    q, k, v = m.qkv(x)
+    state, outputs = torch.zeros(1, HEADS, 6, 6), []
+    for query, key, value in zip(*(each.split(size, 2) for each in (q, k, v)), strict=True):
+        key = F.normalize(key, dim=-1) / 2
+        overlaps = (key @ key.mT).tril(-1) + torch.eye(key.shape[2])
+        news = torch.linalg.solve_triangular(overlaps, value - key @ state, upper=False)
+        outputs.append(query @ state + (query @ key.mT).tril() @ news)
+        state = state + key.mT @ news
+    return torch.cat(outputs, 2).transpose(1, 2).flatten(2)
+
+
 def running_outer_products(m, x):
     q, k, v = m.qkv(x)
     state = torch.einsum("bhtd,bhte->bhtde", k, v).cumsum(2)
@@ -206,6 +219,7 @@ def complex_state(m, x):
         selective_state_space,
         weighted_average_kept_stable,
         delta_rule,
+        delta_rule_in_chunks,
         running_outer_products,
         in_log_space,
         complex_state,

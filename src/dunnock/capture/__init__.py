@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from dunnock.capture.building.builder import Builder
 from dunnock.capture.building.lowering import lower
+from dunnock.capture.chunks import chunk_lengths, chunks_of_one
 from dunnock.capture.fusion import fuse
 from dunnock.capture.recorder import Manner, PretenceError, count_ops, record
 from dunnock.capture.recording.trace import Trace
@@ -35,7 +36,14 @@ def capture(model: UserModel, context: int) -> Captured:
         # Its state is of a fixed size, where a parallel `forward` would become attention.
         with contextlib.suppress(Refusal):
             return _in_any_pretence(model, context, by_steps=True)
-    return _in_any_pretence(model, context, by_steps=False)
+    try:
+        return _in_any_pretence(model, context, by_steps=False)
+    except Refusal:
+        if chunk_lengths(model.module):
+            # Whatever goes wrong now, it is the module as written that the user should hear of.
+            with contextlib.suppress(Exception), chunks_of_one(model.module):
+                return _in_any_pretence(model, context, by_steps=False)
+        raise
 
 
 def _in_any_pretence(model: UserModel, context: int, *, by_steps: bool) -> Captured:

@@ -166,7 +166,8 @@ class Trace:
         return mark
 
     def is_tally(self, labels: Labels) -> bool:
-        return self._tallies.issuperset(np.unique(labels.position).tolist())
+        marks = set(np.unique(labels.position).tolist()) - {CONSTANT}
+        return bool(marks) and marks <= self._tallies
 
     def require_unmarked(self, *labels: Labels) -> None:
         for each in labels:

@@ -1,5 +1,7 @@
 """Matrix products. Every spelling of one arrives here as `mm` or `bmm`."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -30,6 +32,16 @@ def _with_bias(
 @rewrite("mv dot")
 def _with_vector(_: Call, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return (a.reshape(-1, len(b)) @ b[:, None]).reshape(a.shape[:-1])
+
+
+@rewrite("linalg_solve_triangular")
+def _solved(
+    _: Call, a: torch.Tensor, b: torch.Tensor, *, unitriangular: bool = False, **__: bool
+) -> Any:
+    """Only what is left of it in a chunk of one token."""
+    if a.shape[-1] > 1:
+        return NotImplemented
+    return b / (torch.ones_like(a) if unitriangular else a)
 
 
 @rule("mm bmm")
