@@ -5,10 +5,11 @@ from pathlib import Path
 
 import captured
 import home_trained
+import methods
 import published
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--only", choices=["published", "home-trained", "captured"])
+parser.add_argument("--only", choices=["published", "home-trained", "captured", "methods"])
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument(
     "--stream-mixer",
@@ -25,3 +26,5 @@ if arguments.only in (None, "home-trained"):
     home_trained.measure(arguments.threads, arguments.rounds)
 if arguments.only in (None, "captured"):
     captured.measure(arguments.threads, arguments.rounds, arguments.stream_mixer)
+if arguments.only in (None, "methods"):
+    methods.measure(arguments.model, arguments.threads, arguments.rounds)

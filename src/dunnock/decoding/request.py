@@ -22,7 +22,8 @@ class Request:
         self._task = task
         self._chunks: deque[Chunk] = deque()
         # The best of several is known only at the end.
-        self._is_ranked = options.beams > 1 or (options.rank is not None and options.samples > 1)
+        ranks = callable(options.rank) or (options.rank is not None and options.samples > 1)
+        self._is_ranked = ranks or options.beams > 1
         self._owes_a_chunk = self._is_ranked
         self._ranked: list[Completion] | None = None
         self._decoding: Decoding

@@ -62,6 +62,8 @@ class Speaker:
 
     def tasks(self, prompts: Sequence[Prompt], given: Mapping[str, object]) -> list[Task]:
         options = resolve(given, self.defaults)
+        if given.get("rank") is not None and options.beams == options.samples == 1:
+            notice("There is only one candidate to rank. Ask for more with beams or samples.")
         template = self.template(options)
         seed = random.SystemRandom().getrandbits(32) if options.seed is None else options.seed
         stops = frozenset(self._ids_of("stop_tokens", options.stop_tokens))
