@@ -1,7 +1,17 @@
 """Run small and home-trained language models, fast, straight from their checkpoints."""
 
 from dunnock.decoding.request import Request
-from dunnock.decoding.results import Alternative, Chunk, Completion, Score, Timing, TokenLogprob
+from dunnock.decoding.results import (
+    Alternative,
+    Chunk,
+    Completion,
+    Contender,
+    Score,
+    Stage,
+    Step,
+    Timing,
+    TokenLogprob,
+)
 from dunnock.errors import DunnockError
 from dunnock.loading import ModelInfo
 from dunnock.model import Model, load
@@ -12,11 +22,14 @@ __all__ = [
     "Alternative",
     "Chunk",
     "Completion",
+    "Contender",
     "DunnockError",
     "Model",
     "ModelInfo",
     "Request",
     "Score",
+    "Stage",
+    "Step",
     "Timing",
     "TokenLogprob",
     "load",
