@@ -115,6 +115,11 @@ void bind_program(nb::module_& module) {
               Slot output, bool wanted_only) {
              self.add(make_rope(input, head_size, adjacent, cos, sin, output), wanted_only);
            })
+      .def("turn",
+           [](NamedProgram& self, Slot input, int size, int spared, int site, int first_head,
+              Slot output, bool wanted_only) {
+             self.add(make_turn(input, size, spared, site, first_head, output), wanted_only);
+           })
       .def("softmax",
            [](NamedProgram& self, Slot input, int size, Slot output, bool wanted_only) {
              self.add(make_softmax(input, size, output), wanted_only);

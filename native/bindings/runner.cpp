@@ -1,23 +1,31 @@
 #include "runner/runner.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.h"
 #include "bindings/program.h"
+#include "require.h"
 
 namespace dunnock {
 
 namespace {
 
 using SpanTuple = std::tuple<std::vector<int32_t>, int, std::vector<int>, int, int, int>;
+using NoiseTuple = std::tuple<uint64_t, std::vector<float>>;
 
-nb::dict run(Runner& runner, NamedProgram& program, Cache& cache, std::vector<SpanTuple> tuples) {
+std::vector<Span> as_spans(std::vector<SpanTuple>& tuples) {
   std::vector<Span> spans;
   spans.reserve(tuples.size());
   for (auto& [tokens, start, pages, wanted, two_way, slot] : tuples) {
     spans.push_back({std::move(tokens), start, std::move(pages), wanted, two_way, slot});
   }
+  return spans;
+}
+
+nb::dict run_spans(Runner& runner, NamedProgram& program, Cache& cache,
+                   const std::vector<Span>& spans) {
   std::vector<Output> outputs;
   {
     const WithoutGil released;
@@ -26,6 +34,23 @@ nb::dict run(Runner& runner, NamedProgram& program, Cache& cache, std::vector<Sp
   nb::dict named;
   for (size_t i = 0; i < outputs.size(); ++i) named[program.names[i]] = std::move(outputs[i]);
   return named;
+}
+
+nb::dict run(Runner& runner, NamedProgram& program, Cache& cache, std::vector<SpanTuple> tuples) {
+  return run_spans(runner, program, cache, as_spans(tuples));
+}
+
+nb::dict run_noised(Runner& runner, NamedProgram& program, Cache& cache,
+                    std::vector<SpanTuple> tuples, std::vector<std::optional<NoiseTuple>> given) {
+  require(given.size() == tuples.size(), "each span needs a noise, or None");
+  std::vector<Span> spans = as_spans(tuples);
+  std::vector<Noise> noises(spans.size());
+  for (size_t i = 0; i < spans.size(); ++i) {
+    if (!given[i]) continue;
+    std::tie(noises[i].key, noises[i].doses) = std::move(*given[i]);
+    spans[i].noise = &noises[i];
+  }
+  return run_spans(runner, program, cache, spans);
 }
 
 // NumPy's array protocol. The array keeps the output alive.
@@ -71,6 +96,7 @@ void bind_runner(nb::module_& module) {
       .def("__init__", [](Runner* self, const Isa& isa,
                           int threads) { new (self) Runner(isa.kernels, threads); })
       .def("run", run)
+      .def("run_noised", run_noised)
       .def("copy_page", &Runner::copy_page, nb::call_guard<WithoutGil>())
       .def("copy_slot", &Runner::copy_slot, nb::call_guard<WithoutGil>());
 }

@@ -9,6 +9,7 @@
 #include "kernels/panels.h"
 #include "kernels/rounding.h"
 #include "kernels/rowwise.h"
+#include "kernels/turn.h"
 #include "kernels/vocabulary.h"
 
 namespace dunnock::DUNNOCK_ISA {
@@ -35,6 +36,7 @@ constinit const Kernels kKernels = {
     .normalise = normalise,
     .softmax = softmax,
     .rope = rope,
+    .turn = turn,
     .largest = largest_of,
     .log_sum_exp = log_sum_exp,
     .find_above = find_above,

@@ -148,6 +148,9 @@ struct Kernels {
   void (*normalise)(const Norm&, const float* input, float* output, int groups);
   void (*softmax)(const float* input, float* output, int size, int groups);
   void (*rope)(const Rope&, const float* input, float* output, int heads);
+  // In place, by `angle`, towards the Gaussian direction that `key` names. A vector whose squared
+  // length is not a normal float is left alone. `scratch` has room for `size + 1` floats.
+  void (*turn)(uint64_t key, float angle, float* vector, int size, float* scratch);
 
   float (*largest)(const float* values, int count);  // passes over NaN
   // Not finite if any value is NaN or +infinity, or if all are -infinity.

@@ -10,6 +10,7 @@ struct Needs {
   std::vector<Slot> reads, writes;
   size_t scratch = 0;               // floats per thread
   size_t scratch_per_position = 0;  // and more for each key that a row sees
+  size_t doses = 0;                 // that a noise must hold
 };
 
 // An op's constructor checks that its slots have the widths that its kernel assumes.

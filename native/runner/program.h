@@ -32,6 +32,8 @@ class Program {
   bool has_ports() const { return has_ports_; }
   // No op writes to them.
   float* constants() const { return const_cast<float*>(constants_.data()); }
+  // One for each site that its turns number.
+  size_t doses() const { return doses_; }
   size_t frame_stride() const;
   size_t scratch_floats(int most_visible) const;
 
@@ -64,7 +66,7 @@ class Program {
   std::vector<float> constants_;
   std::vector<int> widths_;
   bool has_ports_ = false;
-  size_t frame_floats_ = 0, scratch_ = 0, scratch_per_position_ = 0;
+  size_t frame_floats_ = 0, scratch_ = 0, scratch_per_position_ = 0, doses_ = 0;
 };
 
 }  // namespace dunnock

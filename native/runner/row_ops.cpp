@@ -50,6 +50,14 @@ std::vector<Run> runs_of(const std::vector<int>& indices) {
   return runs;
 }
 
+// The output function of the SplitMix64 generator.
+uint64_t mix(uint64_t state, uint64_t value) {
+  uint64_t bits = state + (value + 1) * 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
+}
+
 }  // namespace
 
 std::unique_ptr<RowOp> make_input(Source source, Slot output) {
@@ -156,6 +164,29 @@ std::unique_ptr<RowOp> make_rope(Slot input, int head_size, bool adjacent, Slot 
   return row_op({{input, cos, sin}, {output}}, input.width, [=](Step& step, int row, float*) {
     const Rope rope = {head_size, cos.width, adjacent, step.at(cos, row), step.at(sin, row)};
     step.kernels.rope(rope, step.at(input, row), step.at(output, row), heads);
+  });
+}
+
+std::unique_ptr<RowOp> make_turn(Slot input, int size, int spared, int site, int first_head,
+                                 Slot output) {
+  constexpr int kSinkPositions = 6;  // as in dunnock/plan/turning.py
+  require(size > 0 && input.width % size == 0 && output.width == input.width,
+          "a turn's size must divide its input, and its output is as wide");
+  require(spared >= 0 && spared <= size - 2, "a turn needs at least two elements");
+  require(site >= 0 && first_head >= 0, "sites and heads are numbered from 0");
+  const Needs needs = {{input}, {output}, size_t(size) + 1, 0, size_t(site) + 1};
+  return row_op(needs, 8.0 * input.width, [=](Step& step, int row, float* scratch) {
+    float* target = step.at(output, row);
+    std::memmove(target, step.at(input, row), output.width * sizeof(float));
+    const Noise* noise = step.rows[row].noise;
+    const int position = step.rows[row].position;
+    if (!noise || noise->doses[site] == 0 || position < kSinkPositions) return;
+    const uint64_t site_key = mix(mix(noise->key, position), site);
+    for (int head = 0; head < output.width / size; ++head) {
+      const uint64_t key = mix(site_key, uint64_t(first_head) + head);
+      const float angle = (mix(key, 0) >> 40) * 0x1p-24f * noise->doses[site];
+      step.kernels.turn(key, angle, target + head * size, size - spared, scratch);
+    }
   });
 }
 

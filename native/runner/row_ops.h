@@ -35,6 +35,11 @@ std::unique_ptr<RowOp> make_norm(Slot input, int size, bool centred, float epsil
 std::unique_ptr<RowOp> make_rope(Slot input, int head_size, bool adjacent, Slot cos, Slot sin,
                                  Slot output);
 
+// Turns each run of `size` floats, bar its last `spared`, by a random share of the dose that the
+// row's noise has for `site`. Runs are numbered from `first_head`, and each number draws its own.
+std::unique_ptr<RowOp> make_turn(Slot input, int size, int spared, int site, int first_head,
+                                 Slot output);
+
 // Of each run of `size` floats.
 std::unique_ptr<RowOp> make_softmax(Slot input, int size, Slot output);
 

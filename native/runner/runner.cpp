@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <new>
+#include <numbers>
 
 #include "require.h"
 
@@ -20,6 +21,13 @@ Output new_output(size_t rows, int width) {
   if (!data) throw std::bad_alloc();
   return {std::unique_ptr<float, Output::Free>(static_cast<float*>(data)), rows, size_t(width),
           stride};
+}
+
+void check(const Noise& noise, const Program& program) {
+  require(noise.doses.size() == program.doses(), "a noise needs one dose for each site");
+  for (float dose : noise.doses) {
+    require(dose >= 0 && dose <= std::numbers::pi_v<float>, "a dose is an angle from 0 to pi");
+  }
 }
 
 }  // namespace
@@ -49,6 +57,9 @@ std::vector<Output> Runner::run(Program& program, Cache& cache, const std::vecto
   require(&program.kernels() == &kernels_, "the program was built for other kernels");
   require(program.layout() == cache.layout(), "the program was built for another cache layout");
   require(!program.has_ports(), "only a scan can run a body");
+  for (const Span& span : spans) {
+    if (span.noise) check(*span.noise, program);
+  }
   const std::lock_guard lock(mutex_);
   const Rows rows(spans, cache);
   for (Workspace& scratch : scratch_) scratch.reserve(program.scratch_floats(rows.most_visible()));

@@ -62,7 +62,7 @@ Rows::Rows(const std::vector<Span>& spans, Cache& cache) {
     for (int position = span.start; position < end_of(span); ++position) {
       Row*& next = position >= end_of(span) - span.wanted ? wanted : unwanted;
       *next++ = {span.tokens[position - span.start], position, std::max(position + 1, span.two_way),
-                 pages};
+                 pages, span.noise};
     }
     pages += span.pages.size();
   }

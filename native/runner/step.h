@@ -13,6 +13,12 @@
 
 namespace dunnock {
 
+// What the turns of a program do to one sequence.
+struct Noise {
+  uint64_t key;
+  std::vector<float> doses;  // for each site, the largest angle
+};
+
 // Consecutive tokens of one sequence, as the engine describes them.
 struct Span {
   std::vector<int32_t> tokens;
@@ -21,12 +27,14 @@ struct Span {
   int wanted;              // how many of the last rows give outputs
   int two_way;             // positions below this all see each other
   int slot;                // of the sequence's state, if the program has any
+  const Noise* noise = nullptr;
 };
 
 struct Row {
   int32_t token, position;
   int visible;         // keys seen
   char* const* pages;  // the same pointer for every row of a span
+  const Noise* noise;  // or null
 };
 
 // A span as a scan sees it: its state, and where its rows lie.

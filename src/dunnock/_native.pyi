@@ -181,6 +181,17 @@ class Program:
         wanted_only: bool,
         /,
     ) -> None: ...
+    def turn(
+        self,
+        input: Slot,
+        size: int,
+        spared: int,
+        site: int,
+        first_head: int,
+        output: Slot,
+        wanted_only: bool,
+        /,
+    ) -> None: ...
     def softmax(self, input: Slot, size: int, output: Slot, wanted_only: bool, /) -> None: ...
     def top_k(self, input: Slot, indices: bool, output: Slot, wanted_only: bool, /) -> None: ...
     def hash(
@@ -235,6 +246,14 @@ class Runner:
         program: Program,
         cache: Cache,
         spans: Sequence[tuple[Sequence[int], int, Sequence[int], int, int, int]],
+        /,
+    ) -> dict[str, Output]: ...
+    def run_noised(
+        self,
+        program: Program,
+        cache: Cache,
+        spans: Sequence[tuple[Sequence[int], int, Sequence[int], int, int, int]],
+        noises: Sequence[tuple[int, Sequence[float]] | None],
         /,
     ) -> dict[str, Output]: ...
     def copy_page(self, cache: Cache, source: int, target: int, /) -> None: ...

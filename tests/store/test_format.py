@@ -41,7 +41,7 @@ def test_version_1_still_opens():
 
 
 def test_every_op_has_a_stored_form_that_a_sample_pins():
-    assert set(forms.NAMES) == {*typing.get_args(ops.Op), ops.Head}
+    assert set(forms.NAMES) == {*typing.get_args(ops.Op), ops.Head} - {ops.Turn}  # made after load
     assert {type(each.op) for each in sample().plan.nested_values} == set(forms.NAMES)
 
 

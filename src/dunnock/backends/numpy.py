@@ -12,6 +12,7 @@ from dunnock.backends.protocol import Outputs, Span
 from dunnock.dtypes import to_float32
 from dunnock.plan import PAGE_POSITIONS, Channel, Floats, Layout, Matrix, Plan, Ternary, Value, ops
 from dunnock.plan.evaluate import evaluate, softmax
+from dunnock.plan.turning import Noise, turned
 from dunnock.plan.weights import rotate, unrotate
 
 Array = NDArray[Any]
@@ -51,6 +52,9 @@ class NumpyBackend:
                     self._weights[matrix] = _read_whole(matrix)
         return plan
 
+    def detached(self, plan: Plan) -> Plan:
+        return plan
+
     def new_cache(self, layout: Layout, pages: int, slots: int = 0) -> Cache:
         def blocks(channel: Channel) -> tuple[Array, Array]:
             heads, key_size, value_size, halves = channel
@@ -72,24 +76,37 @@ class NumpyBackend:
         cache.slots[target] = [state.copy() for state in cache.slots[source]]
 
     def run(self, program: Plan, cache: Cache, step: list[Span]) -> Outputs:
+        return self.run_noised(program, cache, step, [None] * len(step))
+
+    def run_noised(
+        self, program: Plan, cache: Cache, step: list[Span], noises: Sequence[Noise | None]
+    ) -> Outputs:
         if program.causal_only and any(two_way > 1 for *_, two_way, _ in step):
             raise ValueError("this plan cannot take a two-way prompt")
         wanted_rows = defaultdict(list)
-        for span in step:
+        for span, noise in zip(step, noises, strict=True):
             tokens, _, _, wanted, *_ = span
             with np.errstate(all="ignore"):  # a NaN is reported where logits are read
-                outputs = self._outputs(program, cache, span, len(tokens))
+                outputs = self._outputs(program, cache, span, len(tokens), noise=noise)
             for name, rows in outputs.items():
                 wanted_rows[name].append(rows.reshape(len(tokens), -1)[len(tokens) - wanted :])
         return {name: np.concatenate(rows) for name, rows in wanted_rows.items()}
 
     def _outputs(
-        self, plan: Plan, cache: Cache, span: Span, rows: int, ports: Sequence[Array] = ()
+        self,
+        plan: Plan,
+        cache: Cache,
+        span: Span,
+        rows: int,
+        ports: Sequence[Array] = (),
+        noise: Noise | None = None,
     ) -> dict[str, Array]:
         arrays: dict[Value, Array] = {}  # [rows, *shape]
         for value in plan.values:
             if isinstance(value.op, ops.Port):
                 result = ports[value.op.number].reshape(rows, *value.shape)
+            elif isinstance(value.op, ops.Turn):
+                result = turned(value.op, arrays[value.operands[0]], span[1], noise)
             else:
                 operands = [arrays[each] for each in value.operands]
                 result = self._evaluate(value, operands, cache, span)

@@ -1,6 +1,6 @@
 """What the engine asks of a back end."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from dunnock import _native
 from dunnock.plan import PAGE_POSITIONS, Layout, Plan
+from dunnock.plan.turning import Noise, Site
 
-__all__ = ["PAGE_POSITIONS", "Backend", "Outputs", "Span"]
+__all__ = ["PAGE_POSITIONS", "Backend", "Noise", "Outputs", "PlanBackend", "Site", "Span"]
 
 Span = tuple[list[int], int, list[int], int, int, int]
 """Consecutive tokens of one sequence: `(tokens, start, pages, wanted, two_way, slot)`.
@@ -46,3 +47,18 @@ class Backend(Protocol):
     def copy_page(self, cache: Any, source: int, target: int, /) -> None: ...
 
     def copy_slot(self, cache: Any, source: int, target: int, /) -> None: ...
+
+
+class PlanBackend(Backend, Protocol):
+    """One that runs plans, and so can run a changed plan over the same weights and cache."""
+
+    def detached(self, plan: Plan) -> Plan:
+        """A plan that has been compiled, in a form to keep: no weight is held twice.
+
+        Only this back end can compile it, or whatever a pass makes of it.
+        """
+
+    def run_noised(
+        self, program: Any, cache: Any, step: list[Span], noises: Sequence[Noise | None], /
+    ) -> Outputs:
+        """As `run`, with the noise of each span. Without any, a `Turn` changes nothing."""

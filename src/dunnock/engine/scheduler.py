@@ -12,16 +12,18 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dunnock.backends.protocol import PAGE_POSITIONS, Backend, Outputs, Span
+from dunnock.backends.protocol import PAGE_POSITIONS, Backend, Noise, Outputs, Site, Span
 from dunnock.engine.interrupts import DeferredInterrupt
 from dunnock.engine.pages import PagePool, SlotPool
 from dunnock.engine.sequences import Lease, Sequence
 from dunnock.errors import DunnockError
+
+__all__ = ["MOST_SEQUENCES", "Feed", "Job", "Method", "Noise", "Perturbed", "Scheduler"]
 
 # More would gain no speed, and each needs a row of logits at every step.
 MOST_SEQUENCES = 64
@@ -32,9 +34,12 @@ _INTERRUPTED = "This request was interrupted. Send it again."
 
 
 class Feed:
-    """Tokens to append to a sequence. The last `wanted` of them give outputs."""
+    """Tokens to append to a sequence. The last `wanted` of them give outputs.
 
-    __slots__ = ("outputs", "row", "sequence", "tokens", "wanted")
+    With noise, they leave the sequence's cache unlike a clean one, so it must not be reusable.
+    """
+
+    __slots__ = ("noise", "outputs", "row", "sequence", "tokens", "wanted")
     # Once no tokens are left: the outputs of a whole step, and this feed's first row in them.
     outputs: Outputs
     row: int
@@ -43,6 +48,7 @@ class Feed:
         self.sequence = sequence
         self.tokens = tokens
         self.wanted = wanted
+        self.noise: Noise | None = None
 
     def output(self, name: str) -> NDArray[np.float32]:
         """`[wanted, size]`"""
@@ -77,6 +83,13 @@ class Job:
         self.error: BaseException | None = None
 
 
+class Perturbed(NamedTuple):
+    """A second program over the same weights and cache, which takes a noise for each span."""
+
+    run: Callable[[Any, list[Span], list[Noise | None]], Outputs]  # given the cache first
+    sites: tuple[Site, ...]
+
+
 class _Running:
     __slots__ = ("feeds", "generator", "job", "lease", "unfinished")
 
@@ -99,6 +112,7 @@ class Scheduler:
         self.pool = pool
         self.slots = slots
         self.chunk_tokens = CHUNK_TOKENS
+        self.compile_perturbed: Callable[[], Perturbed] | None = None  # if there is a plan
         self._run, self._program, self._cache = backend.run, program, cache
         self._copy_page = functools.partial(backend.copy_page, cache)
         self._copy_slot = functools.partial(backend.copy_slot, cache)
@@ -109,6 +123,16 @@ class Scheduler:
         self._driving = threading.Lock()
         self._stepped = threading.Condition()
         self._watchers = 0
+
+    @functools.cached_property
+    def perturbed(self) -> Perturbed:
+        """Compiled on first use."""
+        if self.compile_perturbed is None:
+            raise DunnockError(
+                "drugs adds noise inside attention, and the module back end runs a model as it is. "
+                "Drop drugs, or use a model that is captured; `dunnock check` says whether one is."
+            )
+        return self.compile_perturbed()
 
     def check_room(self, pages: int, slots: int) -> None:
         if self.slots.needed_for(slots) > self.slots.limit:
@@ -183,11 +207,15 @@ class Scheduler:
             self._drop_cancelled()
         if self._waiting:
             self._admit()
-        spans, parts = self._gather()
+        spans, parts, noised = self._gather()
         if not spans:
             return
         try:
-            outputs = self._run(self._program, self._cache, spans)
+            if noised:
+                # Clean spans keep their bits there, so one read of the weights serves all.
+                outputs = self.perturbed.run(self._cache, spans, [part[1].noise for part in parts])
+            else:
+                outputs = self._run(self._program, self._cache, spans)
         except Exception as error:
             self._fail(parts, error)
             return
@@ -233,9 +261,10 @@ class Scheduler:
             self._waiting.popleft()
             self._resume(running)
 
-    def _gather(self) -> tuple[list[Span], list[_Part]]:
+    def _gather(self) -> tuple[list[Span], list[_Part], bool]:
         spans: list[Span] = []
         parts = []
+        noised = False
         budget = self.chunk_tokens
         for running in self._running.values():
             for feed in running.feeds:
@@ -252,7 +281,9 @@ class Scheduler:
                     (tokens, start, sequence.pages, wanted, sequence.two_way, sequence.slot)
                 )
                 parts.append((running, feed, tokens))
-        return spans, parts
+                if feed.noise is not None:
+                    noised = True
+        return spans, parts, noised
 
     @staticmethod
     def _next_chunk(feed: Feed, budget: int) -> tuple[list[int], int]:

@@ -1,14 +1,16 @@
 """From a described model to one that runs: the back end, the width of the weights, the cache."""
 
 import contextlib
+import functools
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from dunnock.backends.protocol import Backend
+from dunnock.backends.protocol import Backend, PlanBackend
 from dunnock.decoding.speaker import Speaker
 from dunnock.engine import MOST_SEQUENCES, PagePool, Scheduler, SlotPool, pages_for
+from dunnock.engine.scheduler import Perturbed
 from dunnock.errors import DunnockError, shown
 from dunnock.isa import chosen_isa
 from dunnock.loading.identity import Found
@@ -34,7 +36,7 @@ class Runtime:
     """What the user says of how a model is to run."""
 
     choice: str  # of back end
-    backend: Backend  # for plans
+    backend: PlanBackend
     threads: int | None
     bits: int | None
     cache_mb: float | None
@@ -60,7 +62,7 @@ def checked_runtime(
     return Runtime(choice, _new_backend(choice, threads), threads, bits, cache_mb)
 
 
-def _new_backend(choice: str, threads: int | None) -> Backend:
+def _new_backend(choice: str, threads: int | None) -> PlanBackend:
     if choice == "numpy":
         if threads is not None:
             raise DunnockError("threads does not apply to the NumPy back end. Drop one of the two.")
@@ -84,6 +86,9 @@ def new_speaker(found: Found, runtime: Runtime) -> Speaker:
     identity, body, context = found.identity, found.body, found.identity.info.context
     with _memory_explained(found, "Free some" if found.bits else "Free some, or use bits=8"):
         scheduler = new_scheduler(body, runtime.backend, context, runtime.cache_mb)
+    if isinstance(body, Plan):
+        kept = runtime.backend.detached(body)
+        scheduler.compile_perturbed = functools.partial(_perturbed, kept, runtime.backend)
     return Speaker(
         scheduler,
         chosen_isa(),
@@ -95,6 +100,13 @@ def new_speaker(found: Found, runtime: Runtime) -> Speaker:
         identity.two_way,
         not isinstance(body, Plan) or body.causal_only,
     )
+
+
+def _perturbed(plan: Plan, backend: PlanBackend) -> Perturbed:
+    from dunnock.plan.perturbing import perturb
+
+    with_turns, sites = perturb(plan)
+    return Perturbed(functools.partial(backend.run_noised, backend.compile(with_turns)), sites)
 
 
 @contextlib.contextmanager

@@ -140,6 +140,20 @@ class Rope:
 
 
 @dataclass(frozen=True, eq=False)
+class Turn:
+    """(x [..., size]): turns each vector in a random direction, and keeps its length.
+
+    The angle is uniform, up to the dose that the row's noise has for `site`. Vectors are numbered
+    from `first_head`, and each number draws its own. The last `spared` elements of each stay out.
+    Only `perturb` makes this op, and no file holds it.
+    """
+
+    site: int
+    first_head: int = 0
+    spared: int = 0
+
+
+@dataclass(frozen=True, eq=False)
 class Scoring:
     """How an attention weighs its keys, where that is not just a softmax of scaled products.
 
@@ -241,6 +255,7 @@ Op = (
     | TopK
     | Hash
     | Rope
+    | Turn
     | Attention
     | Shift
     | Scan

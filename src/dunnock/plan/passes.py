@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
@@ -10,8 +10,10 @@ from dunnock.plan.evaluate import WithinRow, evaluate
 from dunnock.plan.graph import Plan, Value, apply, constant
 from dunnock.plan.ops import (
     Constant,
+    Experts,
     Instruction,
     Linear,
+    Lookup,
     Map,
     Op,
     Reshape,
@@ -175,6 +177,22 @@ def _inlined(outer: Value, absorbed: set[Value]) -> Value:
             program.append(Instruction(function, tuple(renumbered[each] for each in arguments)))
         numbers[value] = renumbered[-1]
     return Value(Map(tuple(program)), operands, outer.shape)
+
+
+def with_matrices(plan: Plan, replacements: Mapping[Matrix, Matrix]) -> Plan:
+    def rule(_: Value, value: Value) -> Value:
+        op = value.op
+        if isinstance(op, Linear):
+            op = type(op)(replacements[op.matrix], op.bias)
+        elif isinstance(op, Lookup):
+            op = Lookup(replacements[op.matrix])
+        elif isinstance(op, Experts):
+            op = Experts(tuple(replacements[each] for each in op.matrices), op.biases)
+        else:
+            return value
+        return Value(op, value.operands, value.shape)
+
+    return plan.rewritten(rule)
 
 
 def expose(plan: Plan, **values: Value) -> Plan:

@@ -7,7 +7,7 @@ back end packs it, so that loading never holds a second copy of a model.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,6 +85,28 @@ class Ternary:
 
 
 Matrix = Floats | Int8 | Ternary
+
+
+def _gone(*_: object) -> NoReturn:
+    raise ValueError("only the back end that packed this matrix has its weights")
+
+
+@dataclass(frozen=True, slots=True)
+class _GoneRows:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __getitem__(self, rows: slice, /) -> NoReturn:
+        _gone()
+
+
+def hollow(matrix: Matrix) -> Matrix:
+    """Its shape and format alone. It cannot be read, and so keeps no file or module alive."""
+    if isinstance(matrix, Floats):
+        return Floats((_GoneRows(matrix.shape, matrix.dtype),))
+    if isinstance(matrix, Ternary):
+        return Ternary(matrix.shape, _gone, matrix.scale)
+    return Int8(matrix.shape, _gone, matrix.kept_columns, matrix.kept_dtype)
 
 
 def in_whole_blocks(columns: int) -> int:

@@ -146,6 +146,8 @@ def _fits(value: Value, context: int) -> bool:
         case ops.Pick():
             _, indices = shapes
             return indices == shape
+        case ops.Turn():  # it has no stored form
+            return False
         case _:
             assert_never(op)
 

@@ -9,6 +9,8 @@ from dunnock.backends.native.packing import pack_all
 from dunnock.isa import chosen_isa
 from dunnock.notices import notice
 from dunnock.plan import Layout, Matrix, Plan, ops
+from dunnock.plan.passes import with_matrices
+from dunnock.plan.weights import hollow
 
 
 class NativeBackend:
@@ -24,7 +26,7 @@ class NativeBackend:
         self._isa = chosen_isa()
         self.description = f"{self._isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
         self._runner = _native.Runner(self._isa, self.threads)
-        self.run = self._runner.run
+        self.run, self.run_noised = self._runner.run, self._runner.run_noised
         self.copy_page, self.copy_slot = self._runner.copy_page, self._runner.copy_slot
         self._packed: weakref.WeakKeyDictionary[Matrix, _native.Matrix]
         self._packed = weakref.WeakKeyDictionary()
@@ -36,6 +38,12 @@ class NativeBackend:
         unpacked = [matrix for matrix in dict.fromkeys(matrices) if matrix not in self._packed]
         self._packed.update(pack_all(unpacked, self._runner, self.threads))
         return lower(plan, self._isa, self._packed)
+
+    def detached(self, plan: Plan) -> Plan:
+        matrices = {matrix for value in plan.nested_values for matrix in ops.matrices_of(value.op)}
+        hollows = {matrix: hollow(matrix) for matrix in matrices}
+        self._packed.update({hollows[matrix]: self._packed[matrix] for matrix in matrices})
+        return with_matrices(plan, hollows)
 
     def new_cache(self, layout: Layout, pages: int, slots: int = 0) -> _native.Cache:
         return _native.Cache(_native.Layout(*layout), pages, slots)

@@ -91,6 +91,9 @@ class Emitter:
             case ops.Rope():
                 heads, cos, sin = operands
                 program.rope(heads, value.shape[-1], op.adjacent, cos, sin, output, wanted_only)
+            case ops.Turn(site, first_head, spared):
+                size = value.shape[-1]
+                program.turn(operands[0], size, spared, site, first_head, output, wanted_only)
             case ops.Attention():
                 queries, keys, values = operands
                 scoring, window = self._scoring(op.scoring), op.window or 0
