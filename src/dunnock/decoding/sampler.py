@@ -1,24 +1,33 @@
-"""From a row of logits to a token: penalty, bans, temperature, top-k, top-p, min-p, draw."""
+"""From a row of logits to a token: the hard masks, the stages in their order, and the draw."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dunnock._native import Candidates, Isa, Output
-from dunnock.decoding import truncation
+from dunnock.decoding.results import Step
+from dunnock.decoding.stages import shaping, truncation
+from dunnock.decoding.stages.stage import Call, Function, NothingLeftError, Stateful, Turn
+from dunnock.decoding.stages.table import STAGES, stages_in_force
+from dunnock.decoding.stages.trace import Trace
 from dunnock.errors import DunnockError
 from dunnock.options import Options
 from dunnock.text import Tokenizer
 
 Logits = NDArray[np.float32]
-Stage = Callable[[Candidates, Any], None]
+Allowed = NDArray[np.int32]  # bit t % 32 of word t // 32 allows token t
+_Named = list[tuple[str, Function]]
 
-# Beyond these a temperature makes no further difference, but could overflow.
-_COLDEST, _HOTTEST = 1e-20, 1e20
-_LARGEST_LOGIT = float(np.finfo(np.float32).max) / 4
+_NOTHING_LEFT = {
+    "bans": "ban_tokens leaves no token that the model can give, counting those with a logit_bias "
+    "of -inf. Ban fewer.",
+    "constraint": "Every token that the constraint allows here is banned, or is one that the model "
+    "never gives. Ban fewer tokens, or loosen the constraint.",
+}
 
 
 def unsound_logits() -> DunnockError:
@@ -26,27 +35,6 @@ def unsound_logits() -> DunnockError:
         "The model gave NaN or infinite logits. Its weights are damaged or its training diverged: "
         "try an earlier checkpoint."
     )
-
-
-class RepetitionPenalty:
-    """Once per distinct token of the prompt and the output, on the raw logits."""
-
-    def __init__(self, penalty: float, prompt: Sequence[int], vocabulary: int) -> None:
-        self._penalty = penalty
-        self._seen = {token for token in prompt if token < vocabulary}
-        self._ids = np.fromiter(self._seen, np.intp)
-
-    def observe(self, token: int) -> None:
-        if token not in self._seen:
-            self._seen.add(token)
-            self._ids = np.append(self._ids, token)
-
-    def apply(self, logits: Logits) -> None:
-        seen = logits[self._ids].astype(np.float64)
-        with np.errstate(over="ignore"):
-            changed = np.where(seen > 0, seen / self._penalty, seen * self._penalty)
-        bounded = changed.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)
-        logits[self._ids] = np.where(seen == -np.inf, seen, bounded)
 
 
 class Pipeline:
@@ -63,80 +51,111 @@ class Pipeline:
         bias: Mapping[int, float],
         stop_tokens: frozenset[int],
     ) -> None:
-        self._isa, self._options, self._vocabulary, self._bans = isa, options, vocabulary, bans
+        # A bias of -inf is a ban, so no order can put it after a truncation that it would empty.
+        finite = {token: amount for token, amount in bias.items() if amount > -math.inf}
+        self.unbanned = _all_but([*bans, *(bias.keys() - finite.keys())], vocabulary)
+        biased, biases = np.fromiter(finite, np.int32), np.fromiter(finite.values(), np.float64)
+        self.isa = isa
+        self.call = Call(options, tokenizer, vocabulary, stop_tokens, biased, biases)
+        self.stages = stages_in_force(options, has_bias=bool(finite))
 
     def sampler(self, *, seed: int, sample: int, prompt: Sequence[int]) -> "Sampler":
-        return Sampler(
-            self._isa,
-            self._options,
-            seed=seed,
-            sample=sample,
-            prompt=prompt,
-            bans=self._bans,
-            vocabulary=self._vocabulary,
-        )
+        return Sampler(self, seed, sample, prompt)
+
+
+def _all_but(tokens: Sequence[int], vocabulary: int) -> Allowed | None:
+    if not tokens:
+        return None
+    flags = np.arange(-(-vocabulary // 32) * 32) < vocabulary
+    flags[[token for token in tokens if token < vocabulary]] = False
+    return np.packbits(flags, bitorder="little").view("<i4")
 
 
 class Sampler:
     """The choices of one sample. Its noise depends on the seed, the sample and the step alone."""
 
-    def __init__(
-        self,
-        isa: Isa,
-        options: Options,
-        *,
-        seed: int,
-        sample: int,
-        prompt: Sequence[int],
-        bans: Sequence[int],
-        vocabulary: int,
-    ) -> None:
-        temperature = min(max(options.temperature, _COLDEST), _HOTTEST)
-        self.candidates = Candidates(isa, vocabulary, temperature)
-        self._seed, self._sample, self._step = seed, sample, 0
-        self._penalty = None
-        if options.repetition_penalty != 1:
-            self._penalty = RepetitionPenalty(options.repetition_penalty, prompt, vocabulary)
-        greedy = options.temperature == 0
-        top_k = 1 if greedy else min(options.top_k, vocabulary)
-        stages: list[tuple[Stage, Any, object]] = [  # each with its setting, and whether it is on
-            (_penalise, self._penalty, self._penalty),
-            (_ban, np.array(bans, np.intp), bans),
-            (Candidates.keep_best, top_k, top_k > 0),
-            (
-                functools.partial(truncation.top_p, isa),
-                options.top_p,
-                options.top_p < 1 and not greedy,
-            ),
-            (truncation.min_p, options.min_p, options.min_p > 0 and not greedy),
-        ]
-        self._stages = [(stage, setting) for stage, setting, on in stages if on]
+    def __init__(self, pipeline: Pipeline, seed: int, sample: int, prompt: Sequence[int]) -> None:
+        call, options = pipeline.call, pipeline.call.options
+        self._pipeline = pipeline
+        self._unbanned, self._explains = pipeline.unbanned, options.explain
+        self._trace: Trace | None = None
+        stages: _Named = []
+        for name in pipeline.stages:
+            stage = STAGES[name].stage
+            stages.append((name, stage(call, prompt) if isinstance(stage, type) else stage))
+        if options.temperature == 0:
+            stages.append(("greedy", truncation.greedy))
+        # A fixed temperature that comes first, as it usually does, needs no call at each step.
+        self._temperature = 1.0
+        if pipeline.stages[:1] == ["temperature"] and not (options.dynatemp or options.explain):
+            self._temperature = shaping.usable(options.temperature)
+            del stages[0]
+        self._begin(Turn(call, options, seed, sample), stages)
 
-    def choose(
-        self, logits: Output | Logits, row: int, allowed: NDArray[np.int32] | None = None
-    ) -> int:
+    def _begin(self, turn: Turn, stages: _Named) -> None:
+        self.candidates = Candidates(self._pipeline.isa, turn.call.vocabulary, self._temperature)
+        self._turn, self._stages = turn, stages
+        self._stateful = [stage for _, stage in stages if isinstance(stage, Stateful)]
+
+    def choose(self, logits: Output | Logits, row: int, allowed: Allowed | None = None) -> int:
         """Afterwards, `candidates` holds the tokens that the draw was among."""
-        candidates = self.candidates
-        if not candidates.reset(logits, row):
-            raise unsound_logits()
-        for stage, setting in self._stages:
-            stage(candidates, setting)
-        token = candidates.draw(self._seed, self._sample, self._step)
-        self._step += 1
-        if self._penalty is not None:
-            self._penalty.observe(token)
+        try:
+            self._run(self._stages, logits, row, allowed)
+        except NothingLeftError as error:
+            raise DunnockError(str(error)) from None
+        turn = self._turn
+        token = self.candidates.draw(turn.seed, turn.sample, turn.step)
+        self.observe(token)
         return token
 
+    def extensions(
+        self, logits: Output | Logits, row: int, allowed: Allowed | None, count: int
+    ) -> list[tuple[int, float]]:
+        """For beams: the best tokens, each with its changed logit less the model's log total."""
+        stages = [s for s in self._stages if s[0] in STAGES and not STAGES[s[0]].needs_draw]
+        try:
+            self._run(stages, logits, row, allowed)
+        except NothingLeftError:
+            return []
+        candidates = self.candidates
+        candidates.keep_best(min(count, self._turn.call.vocabulary))
+        return [(token, candidates.score(token)) for token in candidates.ids().tolist()]
 
-def _penalise(candidates: Candidates, penalty: RepetitionPenalty) -> None:
-    logits = candidates.logits()
-    penalty.apply(logits)
-    candidates.replace(logits)
+    def observe(self, token: int) -> None:
+        self._turn.step += 1
+        for stage in self._stateful:
+            stage.observe(token)
 
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        stages = [(n, s.copy() if isinstance(s, Stateful) else s) for n, s in self._stages]
+        turn = self._turn
+        twin._begin(Turn(turn.call, turn.options, turn.seed, turn.sample, turn.step), stages)
+        return twin
 
-def _ban(candidates: Candidates, ids: NDArray[np.intp]) -> None:
-    logits = candidates.logits()
-    logits[ids] = -np.inf
-    if logits.max() == -np.inf:
-        raise DunnockError("ban_tokens leaves no token that the model can give. Ban fewer.")
-    candidates.replace(logits)
+    def explained(self, token: int) -> Step:
+        """How this token fared in the latest row."""
+        assert self._trace, "only a step under the explain option leaves a trace"
+        return self._trace.step(token)
+
+    def _run(
+        self, stages: _Named, logits: Output | Logits, row: int, allowed: Allowed | None
+    ) -> None:
+        candidates, turn = self.candidates, self._turn
+        if not candidates.reset(logits, row):
+            raise unsound_logits()
+        trace = self._trace = Trace(turn.call, candidates) if self._explains else None
+        if self._unbanned is not None:
+            self._mask("bans", self._unbanned)
+        if allowed is not None:
+            self._mask("constraint", allowed)
+        for name, stage in stages:
+            stage(candidates, turn)
+            if trace:
+                trace.record(name, candidates)
+
+    def _mask(self, name: str, allowed: Allowed) -> None:
+        if not self.candidates.restrict(allowed):
+            raise NothingLeftError(_NOTHING_LEFT[name])
+        if self._trace:
+            self._trace.record(name, self.candidates)

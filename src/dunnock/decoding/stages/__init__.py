@@ -1,0 +1,1 @@
+"""The stages between a row of logits and the draw. `table.py` says how to add one."""
