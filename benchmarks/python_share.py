@@ -8,7 +8,7 @@ from unittest import mock
 import dunnock
 from dunnock.decoding import sampler
 
-_PASSES = ("reset", "keep_best", "draw", "logprob")
+_PASSES = ("reset", "keep_best", "keep_count", "draw", "logprob")
 
 
 class _Stopwatch:
