@@ -8,7 +8,6 @@ from dunnock.decoding.constraints.healing import Healing
 from dunnock.decoding.constraints.lexicon import Allowed, holds, lexicon
 from dunnock.options import Options
 from dunnock.text import Tokenizer
-from dunnock.text.spelling import is_fixed
 
 if TYPE_CHECKING:
     from dunnock.decoding.constraints.matching import Matching
@@ -57,4 +56,4 @@ def healed(
     if not holds(inner.text_tokens if inner else known.spelled, last):
         return prompt, constraint
     rest = prompt[:-1]
-    return rest, Healing(rest, known.spellings[last], inner, known, avoided, is_fixed(tokenizer))
+    return rest, Healing(rest, known.spellings[last], inner, known, avoided)

@@ -6,7 +6,6 @@ from dunnock.decoding.constraints.lexicon import Lexicon
 from dunnock.errors import DunnockError
 from dunnock.text import Tokenizer
 
-_MOST_BYTES = 256
 _LONGEST_TOKEN = 32
 
 
@@ -16,7 +15,7 @@ class Drafts:
         self._known = functools.lru_cache(1024)(self._drafted)
 
     def tokens(self, text: bytes) -> list[int]:
-        return list(self._known(text[:_MOST_BYTES]))
+        return list(self._known(text))
 
     def _drafted(self, text: bytes) -> list[int]:
         tokens = self._longest_first(text)

@@ -9,7 +9,7 @@ from dunnock.errors import DunnockError, shown, suggestion
 from dunnock.notices import notice
 
 MOST_CHARACTERS = 200_000
-MOST_RULES = 2_000
+MOST_RULES = 5_000
 MOST_NESTING = 32
 MOST_REPEATS = 100_000
 

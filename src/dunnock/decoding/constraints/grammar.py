@@ -12,6 +12,7 @@ ROOT = "root"
 # Rules beyond these stay rules, which bounds every recursion over a tree, here and in llguidance.
 _DEEPEST_INLINED = 60
 _LARGEST_INLINED = 100_000
+_MOST_OPTIONALS = 2_000  # the lexer's work grows as the square of a run of them
 
 
 def united(ranges: Iterable[tuple[int, int]]) -> Ranges:
@@ -42,10 +43,13 @@ class Node:
     def __post_init__(self) -> None:
         self.size: int = 1 + sum(part.size for part in self.parts)  # were it written out
         self.depth: int = 1 + max((part.depth for part in self.parts), default=0)
-        self.is_regular: bool = not isinstance(self, Reference | Tokens | Lexeme) and all(
-            part.is_regular for part in self.parts
-        )
         self.may_be_empty: bool = self._may_be_empty()  # known only where it is regular
+        self.optionals: int = self.may_be_empty + sum(part.optionals for part in self.parts)
+        self.is_regular: bool = (  # and so fit for the lexer
+            not isinstance(self, Reference | Tokens | Lexeme)
+            and all(part.is_regular for part in self.parts)
+            and self.optionals <= _MOST_OPTIONALS
+        )
 
     def _may_be_empty(self) -> bool:
         return False

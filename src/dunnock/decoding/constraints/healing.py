@@ -19,14 +19,11 @@ class Healing(Constraint):
         inner: "Matching | None",
         lexicon: Lexicon,
         avoided: Collection[int],
-        in_parts: bool,
     ) -> None:
-        """`in_parts` lets several tokens share the owed bytes."""
         self._tokens = prompt
         self._owed = owed
         self._inner = inner  # it sees only what comes after those bytes
         self._lexicon = lexicon
-        self._in_parts = in_parts
         self._usable = lexicon.spelled if inner is None else inner.text_tokens
         self._usable = self._usable & ~lexicon.mask(
             n for n in avoided if n < len(lexicon.spellings)
@@ -71,7 +68,7 @@ class Healing(Constraint):
         tokens = list(lexicon.beginning_with(owed))
         if self._inner:
             tokens = self._inner.fitting(tokens, len(owed))
-        if self._in_parts:
+        if lexicon.is_fixed:
             # A shorter token will do only if the rest can be spelled too.
             ends = [len(owed)]
             for start in reversed(range(1, len(owed))):

@@ -16,8 +16,6 @@ from dunnock.errors import DunnockError, listed
 from dunnock.text import Tokenizer
 from dunnock.text.tokenizer import check_text
 
-MOST_REGEX_CHARACTERS = 100_000
-
 # Forcing would narrow each mask to the usual tokens of the text that must come next.
 _PREAMBLE = '%llguidance {"no_forcing": true}\n'
 _LIMITS = llguidance.LLParserLimits(
@@ -111,10 +109,10 @@ def _marks(
 
 
 def from_regex(pattern: str, tokenizer: Tokenizer, lexicon: Lexicon) -> Language:
-    if len(pattern) > MOST_REGEX_CHARACTERS:
+    if len(pattern) > schema.LONGEST_PATTERN:
         raise DunnockError(
             f"The regex has {len(pattern):,} characters, and the limit is "
-            f"{MOST_REGEX_CHARACTERS:,}. Shorten it."
+            f"{schema.LONGEST_PATTERN:,}. Shorten it, or write it as a grammar."
         )
     check_text(pattern)
     # regex_to_lark would drop the first, and turn the second's layout into text.
@@ -174,6 +172,10 @@ def failure(name: str, matcher: llguidance.LLMatcher) -> DunnockError:
         return DunnockError(f"The {name} matches no text. Remove what contradicts itself.")
     if "coerce_one_of" in error:
         problem = "the options of a oneOf may overlap; use anyOf"
+    elif "Current row has" in error:
+        problem = f"it is beyond the limit of {_LIMITS.max_items_in_row:,} ways to go on at once"
+    elif "Unable to determine" in error:
+        problem = "the patterns and lengths of one string are too many to combine"
     elif "lookarounds not supported" in error:
         problem = r"look-around, \b, and ^ or $ away from the ends are not supported"
     elif syntax := re.search(r"^error: (.*)", error, re.MULTILINE):

@@ -1,8 +1,10 @@
 """Rules to llguidance's dialect of Lark, in which capitals name the lexer's parts."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable
 
+from dunnock.decoding.constraints.depth import search_depth
 from dunnock.decoding.constraints.grammar import (
     EMPTY,
     ROOT,
@@ -16,6 +18,11 @@ from dunnock.decoding.constraints.grammar import (
     Rules,
     Tokens,
 )
+from dunnock.errors import DunnockError
+
+MOST_DEPTH = 1000
+
+_NAME = re.compile(r"(?:rule|p|P)[0-9]+")
 
 
 def character_class(ranges: Ranges) -> str:
@@ -53,6 +60,13 @@ def written(rules: Rules, marks: Callable[[Tokens], Iterable[int]]) -> str:
             return f"{parts[0]}{{{node.least},{node.most or ''}}}"
         return (" | " if isinstance(node, Choice) else " ").join(parts)
 
-    heads = [f"rule{numbers[name]}: {named(body, False)}" for name, body in rules.items()]
-    others = [f"{name}: {line}" for (line, _), name in lines.items()]
-    return "\n".join([f"start: rule{numbers[ROOT]}", *heads, *others])
+    bodies = {"start": f"rule{numbers[ROOT]}"}
+    bodies |= {f"rule{numbers[name]}": named(body, False) for name, body in rules.items()}
+    bodies |= {name: line for (line, _), name in lines.items()}
+    links = {name: _NAME.findall(body) for name, body in bodies.items()}
+    if search_depth(links, "start") > MOST_DEPTH:
+        raise DunnockError(
+            f"The grammar's rules and groups lead one to another beyond the limit of "
+            f"{MOST_DEPTH:,} levels. Write a long chain as a count, such as x{{0,500}}."
+        )
+    return "\n".join(f"{name}: {body}" for name, body in bodies.items())

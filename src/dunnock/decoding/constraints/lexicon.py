@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dunnock.decoding.constraints.grammar import UNICODE, Ranges, united
 from dunnock.text import Tokenizer
-from dunnock.text.spelling import spellings
+from dunnock.text.spelling import is_fixed, spellings
 
 if TYPE_CHECKING:
     import llguidance
@@ -23,6 +23,8 @@ _SPECIAL = b"\xff"  # in no UTF-8, and how llguidance marks a special token
 # Where a lexeme takes all of one of these, its tokens are allowed without a walk through them.
 _SLICES = [
     r"[\x20\x0A\x0D\x09]+",
+    r"[a-z ]{1,16}",
+    r"[a-zA-Z ]{1,16}",
     r'[^"\\\x00-\x1F\x7F]{1,10}',
     r'[^"\\\x00-\x1F\x7F]{1,30}',
     r'[^"\\\x00-\x1F\x7F]+',
@@ -34,7 +36,7 @@ _lexicons: "weakref.WeakKeyDictionary[Tokenizer, dict[int, Lexicon]]" = weakref.
 def lexicon(tokenizer: Tokenizer, vocabulary: int) -> "Lexicon":
     known = _lexicons.setdefault(tokenizer, {})
     if vocabulary not in known:
-        known[vocabulary] = Lexicon(spellings(tokenizer)[:vocabulary])
+        known[vocabulary] = Lexicon(spellings(tokenizer)[:vocabulary], is_fixed(tokenizer))
     return known[vocabulary]
 
 
@@ -60,8 +62,9 @@ class Lexicon:
     there are marks, which stand for a grammar's token items, and last the end of the text.
     """
 
-    def __init__(self, table: list[bytes]) -> None:
+    def __init__(self, table: list[bytes], is_fixed: bool) -> None:
         self.spellings = table
+        self.is_fixed = is_fixed  # or else a decoder may put spaces between the spellings
         self.words = -(-len(table) // 32)
         self.first_byte = 32 * self.words
         self.first_mark = self.first_byte + 256
@@ -105,6 +108,8 @@ class Lexicon:
             return UNICODE
         if not any(b"\n" in spelling for spelling in self.spellings):
             characters.discard("\n")
+        if not self.is_fixed:
+            characters.add(" ")
         return united((ord(each), ord(each)) for each in characters)
 
     @functools.cached_property

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -19,6 +19,7 @@ from dunnock.text.spelling import Joint
 MOST_DIGITS = 20  # in a row, in a JSON number that could end
 MOST_READINGS = 64
 
+_MOST_FORCED = 128  # bytes in a draft
 _CONTEXT = 8  # tokens, as many as a stream looks back
 _KEYBOARD = [bytes([byte]) for byte in (*range(0x20, 0x7F), 0x0A)]
 _JSON_ESCAPE = re.compile(rb"\\.")
@@ -42,7 +43,7 @@ class Matching(Constraint):
         bans: Collection[int],
     ) -> None:
         self._language, self._tokenizer, self._lexicon = language, tokenizer, lexicon
-        self._is_fixed = spelling.is_fixed(tokenizer)
+        self._is_fixed = lexicon.is_fixed
         size = len(lexicon.spellings)
         permitted = ~lexicon.mask(token for token in bans if token < size)
         self._stops = lexicon.mask(token for token in stop_tokens if token < size) & permitted
@@ -127,7 +128,7 @@ class Matching(Constraint):
         if context is not None:
             self._settle(context)
 
-    def fitting(self, tokens: Iterable[int], skipped: int) -> list[int]:
+    def fitting(self, tokens: Sequence[int], skipped: int) -> list[int]:
         """The tokens whose bytes, but for the first few, may come next."""
         table, byte_ids = self._lexicon.spellings, self._lexicon.byte_ids
         found = []
@@ -146,10 +147,19 @@ class Matching(Constraint):
     def forced(self) -> list[int]:
         if self._language.marks or self._context is not None:
             return []
-        if self._following().bytes.bit_count() != 1 or self.is_complete:
-            return []
-        (matcher,) = self._matchers
-        return self._drafts.tokens(matcher.compute_ff_bytes())
+        return self._drafts.tokens(text) if (text := self._forced_text()) else []
+
+    def _forced_text(self) -> bytes:
+        """llguidance's own search for this has no bound, and changes the matcher."""
+        bits, text = self._following().bytes, bytearray()
+        if bits.bit_count() != 1:
+            return b""
+        matcher, first = self._matchers[0].deep_copy(), self._lexicon.first_byte
+        while bits.bit_count() == 1 and len(text) < _MOST_FORCED and not matcher.is_accepting():
+            text.append(bits.bit_length() - 1)
+            matcher.consume_token(first + text[-1])
+            bits = int.from_bytes(matcher.compute_bitmask()[first // 8 :][:32], "little")
+        return bytes(text)
 
     def _settle(self, context: Sequence[int]) -> None:
         self._joint = spelling.joint(self._tokenizer, context)
@@ -280,7 +290,7 @@ class Matching(Constraint):
         name, bits = self._language.name, self._following().bytes
         needed = [bytes([byte]) for byte in range(256) if bits >> byte & 1]
         if len(needed) == 1 and not self._language.marks:
-            needed = [self._matchers[0].compute_ff_bytes() or needed[0]]
+            needed = [self._forced_text() or needed[0]]
         texts = (shown(each.decode(errors="backslashreplace"), 30) for each in needed)
         what = f"{'one of ' * (len(needed) > 1)}{listed(texts)}" if needed else "a named token"
         where = "at the start"

@@ -6,12 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from dunnock.decoding.constraints.depth import search_depth
 from dunnock.errors import DunnockError, listed, shown, suggestion
 
 MOST_CHARACTERS = 1_000_000
 MOST_VALUES = 100_000
 MOST_NESTING = 64
-MOST_REFERENCES = 500  # distinct ones
+MOST_DEPTH = 200  # schemas within schemas, through $ref too
+MOST_PROPERTIES = 2_000
+MOST_PATTERNS = 200
+LONGEST_PATTERN = 10_000
 LARGEST_NUMBER = 2**53  # llguidance holds numbers as doubles
 
 FORMATS = (
@@ -155,6 +159,8 @@ class _Checker:
     def __init__(self) -> None:
         self._schemas: dict[str, Any] = {}  # by pointer and by anchor
         self._references: dict[str, str] = {}  # where each is first used
+        self._links: dict[str, list[str]] = {}  # the schemas that each holds or refers to
+        self._properties = self._patterns = 0
 
     def schema(self, given: Any, path: str) -> Any:
         if isinstance(given, bool):
@@ -165,15 +171,17 @@ class _Checker:
         for key, value in given.items():
             self._check(key, value, path)
         self._check_together(given, path)
+        self._count(given)
         # llguidance would look for whatever $schema and $id name.
         kept = {
-            key: self._value(key, value, f"{path}/{key}")
+            key: self._value(key, value, path)
             for key, value in given.items()
             if key not in (*_ANNOTATIONS, "$id")
         }
         self._schemas[path] = kept
         if "$anchor" in kept:
-            self._schemas[f"#{kept['$anchor']}"] = kept
+            anchor = f"#{kept['$anchor']}"
+            self._schemas[anchor], self._links[anchor] = kept, [path]
         if "$ref" in kept:
             self._references.setdefault(kept["$ref"], path)
         return kept
@@ -207,25 +215,42 @@ class _Checker:
                 path, "minProperties may be at most one more than are required. Require the names."
             )
 
+    def _count(self, given: dict[str, Any]) -> None:
+        patterns = [*given.get("patternProperties", ()), *filter(None, [given.get("pattern")])]
+        self._patterns += len(patterns)
+        self._properties += len({*given.get("properties", ()), *given.get("required", ())})
+        if self._properties > MOST_PROPERTIES:
+            raise _beyond(f"{MOST_PROPERTIES:,} properties")
+        if self._patterns > MOST_PATTERNS or any(len(each) > LONGEST_PATTERN for each in patterns):
+            raise _beyond(f"{MOST_PATTERNS} patterns, each of {LONGEST_PATTERN:,} characters")
+
     def _value(self, key: str, value: Any, path: str) -> Any:
+        links = self._links.setdefault(path, [])
+
+        def inner(schema: Any, *names: str) -> Any:
+            steps = (name.replace("~", "~0").replace("/", "~1") for name in names)
+            pointer = "/".join([path, key, *steps])
+            if key not in ("$defs", "definitions"):
+                links.append(pointer)
+            return self.schema(schema, pointer)
+
+        if key == "$ref":
+            links.append(unquote(value))
         if key in _NAMED_SCHEMAS:
-            return {
-                name: self.schema(each, f"{path}/{name.replace('~', '~0').replace('/', '~1')}")
-                for name, each in value.items()
-            }
+            return {name: inner(each, name) for name, each in value.items()}
         if key in _LISTED_SCHEMAS or (key == "items" and isinstance(value, list)):
-            return [self.schema(each, f"{path}/{index}") for index, each in enumerate(value)]
+            return [inner(each, str(index)) for index, each in enumerate(value)]
         if key in _ONE_SCHEMA:
-            return self.schema(value, path)
+            return inner(value)
         return int(value) if key in _COUNTS else value
 
     def resolve(self) -> None:
-        if len(self._references) > MOST_REFERENCES:
-            raise _beyond(f"{MOST_REFERENCES} different $refs")
         for reference, path in self._references.items():
             if unquote(reference) not in self._schemas:
                 advice = suggestion(reference[:100], list(self._schemas)[:1000]) or " Define it."
                 raise _error(path, f"the $ref {shown(reference)} names no schema.{advice}")
+        if search_depth(self._links, "#") > MOST_DEPTH:
+            raise _beyond(f"{MOST_DEPTH} levels of schemas and $refs")
 
     def can_finish(self) -> bool:
         """False where every value would have to hold another like it, which llguidance allows."""
