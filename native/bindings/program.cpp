@@ -129,7 +129,7 @@ void bind_program(nb::module_& module) {
              self.add(make_top_k(input, indices, output), wanted_only);
            })
       .def("hash",
-           [](NamedProgram& self, std::vector<Slot> inputs, std::vector<int> multipliers,
+           [](NamedProgram& self, std::vector<Slot> inputs, std::vector<int64_t> multipliers,
               int modulus, Slot output, bool wanted_only) {
              self.add(make_hash(std::move(inputs), std::move(multipliers), modulus, output),
                       wanted_only);

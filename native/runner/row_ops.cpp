@@ -217,7 +217,7 @@ std::unique_ptr<RowOp> make_top_k(Slot input, bool indices, Slot output) {
   });
 }
 
-std::unique_ptr<RowOp> make_hash(std::vector<Slot> inputs, std::vector<int> multipliers,
+std::unique_ptr<RowOp> make_hash(std::vector<Slot> inputs, std::vector<int64_t> multipliers,
                                  int modulus, Slot output) {
   require(inputs.size() == multipliers.size() && modulus > 0 && output.width == 1,
           "a hash turns integers, each with a multiplier, into one integer");
@@ -227,7 +227,7 @@ std::unique_ptr<RowOp> make_hash(std::vector<Slot> inputs, std::vector<int> mult
     for (size_t i = 0; i < inputs.size(); ++i) {
       const int32_t value = step.integer(inputs[i], row);
       complete &= value >= 0;
-      mixed ^= uint64_t(value) * multipliers[i];
+      mixed ^= uint64_t(value) * uint64_t(multipliers[i]);
     }
     const int32_t result = complete ? static_cast<int32_t>(mixed % modulus) : modulus;
     std::memcpy(step.at(output, row), &result, sizeof result);

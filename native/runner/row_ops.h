@@ -49,7 +49,7 @@ std::unique_ptr<RowOp> make_top_k(Slot input, bool indices, Slot output);
 
 // The exclusive or of each int32 input times its multiplier, modulo `modulus`. If any input is
 // negative, `modulus` itself.
-std::unique_ptr<RowOp> make_hash(std::vector<Slot> inputs, std::vector<int> multipliers,
+std::unique_ptr<RowOp> make_hash(std::vector<Slot> inputs, std::vector<int64_t> multipliers,
                                  int modulus, Slot output);
 
 // Rounds the input of a product with a matrix of this integer format.

@@ -1,5 +1,6 @@
 """However attention is spelled, it becomes the one op, and as plain a one as it can."""
 
+import dataclasses
 import math
 
 import pytest
@@ -195,6 +196,17 @@ def padding_in_a_layer(m, x):
     return layer(x, ~past(x), padding)
 
 
+def a_window_or_another_document(m, x):
+    document = torch.isin(m.ids, torch.tensor([0, 1])).cumsum(1)
+    seen = past(x) & ((distances(x) < 3) | (document != document.T))
+    return merged(F.scaled_dot_product_attention(*m.qkv(x), attn_mask=seen))
+
+
+def padding_that_hides_every_key(m, x):
+    seen = past(x) & (distances(x) < 2) & (m.ids % 2 == 1)
+    return merged(F.scaled_dot_product_attention(*m.qkv(x), attn_mask=seen))
+
+
 def linear_attention(m, x):
     q, k, v = m.qkv(x)
     weights = ((F.elu(q) + 1) @ (F.elu(k) + 1).mT).tril()
@@ -251,6 +263,8 @@ def token_mixing(m, x):
         blocks,
         padding_mask,
         padding_in_a_layer,
+        a_window_or_another_document,
+        padding_that_hides_every_key,
         linear_attention,
         strictly_earlier,
         retention,
@@ -263,6 +277,16 @@ def token_mixing(m, x):
 )
 def test_other_weightings_get_a_scoring(layer):
     assert {op.scoring is not None for op in Checked(layer).ops(ops.Attention)} == {True}
+
+
+@pytest.mark.parametrize(("decay", "halves"), [(0.99, True), (0.7, False)])
+def test_keys_that_outgrow_float16_are_cached_whole(decay, halves):
+    def layer(m, x):
+        (q, k, v), fading = m.qkv(x), decay ** torch.arange(x.shape[1])[:, None]
+        return merged(F.scaled_dot_product_attention(q * fading, k / fading, v, is_causal=True))
+
+    (channel,) = dataclasses.replace(Checked(layer).plan, half_cache=True).layout.channels
+    assert channel.halves == halves
 
 
 def angles(x, pairs):

@@ -49,6 +49,11 @@ def grouped_with_the_edge_repeated(m, x):
     return convolution(F.pad(x.mT, (2, 0), mode="replicate")).mT
 
 
+def pooled(_, x):
+    padded = F.pad(x.mT, (4, 0))
+    return F.avg_pool1d(padded, 5, 1).mT
+
+
 def two_dimensional(m, x):
     convolution = m.part("c", lambda: nn.Conv2d(1, WIDTH, (3, WIDTH), padding=(2, 0)))
     return convolution(x[:, None])[:, :, :-2, 0].mT
@@ -66,6 +71,7 @@ def two_dimensional(m, x):
         dilated_and_gated,
         grouped_with_the_edge_repeated,
         two_dimensional,
+        pooled,
     ],
 )
 def test_a_look_back_is_a_shift(layer):
@@ -78,6 +84,22 @@ def test_a_look_back_is_a_shift(layer):
 def test_a_look_back_longer_than_the_first_short_run_is_found():
     checked = Checked(lambda _, x: F.pad(x, (0, 0, 31, 0))[:, : x.shape[1]])
     assert [op.distance for op in checked.ops(ops.Shift)] == [31]
+
+
+@pytest.mark.parametrize(
+    "mixed",
+    [
+        lambda a, b, c: (a * 2_654_435_761 + b) * 1_000_003 + c,
+        lambda a, b, c: (36_313_007 * a) ^ (27_191_011 * b) ^ c,
+        lambda a, _, c: torch.bitwise_xor(a.int() * 1_000_003, c.int() * 999_983).long(),
+    ],
+)
+def test_a_hash_of_the_latest_tokens_is_exact(mixed):
+    def layer(m, _):
+        latest = (F.pad(m.ids, (back, -back)) for back in range(3))
+        return m.weight("hashed", 1021, WIDTH)[mixed(*latest) % 1021]
+
+    assert Checked(layer).kinds["Hash"]
 
 
 def gru(m, x):

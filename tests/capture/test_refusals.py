@@ -71,6 +71,16 @@ def a_list_of_tokens(m, x):
     return x * torch.tensor([float(each > 99) for each in ids])[:, None]
 
 
+def whole_numbers_past_float32(m, x):
+    hashed = m.ids * 1_000_003  # here
+    return x + m.embed(hashed // 7 % 37)
+
+
+def the_place_of_a_token(m, x):
+    first = int((m.ids[0] != 0).nonzero()[0])  # here
+    return x * (torch.arange(x.shape[1]) >= first)[:, None]
+
+
 def noise_in_eval_mode(m, x):
     return merged(F.scaled_dot_product_attention(*m.qkv(x), None, 0.1, True))  # here
 
@@ -96,6 +106,8 @@ def a_filter_as_long_as_the_text(m, x):
         (a_branch_on_a_token, False),
         (a_mode_chosen_by_a_token, False),
         (a_list_of_tokens, False),
+        (whole_numbers_past_float32, False),
+        (the_place_of_a_token, False),
         (noise_in_eval_mode, False),
         (a_filter_as_long_as_the_text, False),
     ],

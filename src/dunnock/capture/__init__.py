@@ -28,6 +28,7 @@ class Captured:
     logits: Value
     context: int | None  # the most positions that its tables cover, if it has any
     attends: bool
+    compared: frozenset[int]  # numbers that the code tests for, and so may be special tokens
 
 
 def capture(model: UserModel, context: int) -> Captured:
@@ -78,4 +79,5 @@ def _captured(trace: Trace) -> Captured:
     builder = Builder(trace.length)
     logits = fuse(lower(trace, builder), builder)
     attends = any(isinstance(each.op, ops.Attention) for each in Plan({"logits": logits}).values)
-    return Captured(logits, trace.length if builder.is_limited else None, attends)
+    context = trace.length if builder.is_limited else None
+    return Captured(logits, context, attends, frozenset(trace.compared))

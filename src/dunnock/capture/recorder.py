@@ -18,11 +18,11 @@ from dunnock.capture.recording.labels import Labels, single, uniform
 from dunnock.capture.recording.shadows import Shadows
 from dunnock.capture.recording.trace import Operand, Trace
 from dunnock.capture.refusal import Refusal, Site, current_site
-from dunnock.capture.rules import REWRITES, RULES, Call
+from dunnock.capture.rules import REWRITES, RULES, Call, hashes
 from dunnock.capture.rules.elementwise import in_real_parts
 from dunnock.usercode.model import UserModel
 
-_READS = ("_local_scalar_dense", "equal")
+_READS = ("_local_scalar_dense", "equal", "item", "is_nonzero")
 _USE_GUARDS = ("index_put", "index_add", "index_copy", "scatter", "sort", "argsort")
 _ANY_TYPE = ("clone", "copy_", "zeros_like", "new_zeros")
 _NOT_TAKEN_APART = ("layer_norm", "rms_norm", "log_sigmoid", "isfinite", "one_hot")
@@ -143,6 +143,7 @@ class _Recorder(_Mode):
         self._tick = tick
         self._guards = Guards()
         self._with_sinks: Any = WeakIdKeyDictionary()
+        self._products: Any = WeakIdKeyDictionary()
         self._depth = 0  # of ops that are being taken apart
 
     def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
@@ -152,7 +153,7 @@ class _Recorder(_Mode):
         if not self._depth:
             self._tick()
         guarded = next((x for x in tensors if self._guards.of(x)), None)
-        pretends = guarded is not None and name.startswith(_USE_GUARDS)
+        pretends = guarded is not None and name.startswith(_USE_GUARDS + _READS)
         if pretends or any(tensor in self.shadows for tensor in tensors):
             result = self._labelled(op, name, arguments, options, tensors)
         else:
@@ -167,17 +168,21 @@ class _Recorder(_Mode):
     ) -> Any:
         if not self._depth:
             self._trace.site = current_site(name)
-        call = Call(self._trace, self.shadows, self._guards, self._with_sinks, op, name)
+        call = Call(
+            self._trace, self.shadows, self._guards, self._with_sinks, self._products, op, name
+        )
         self._depth += 1
         try:
-            return self._recorded(call, arguments, options, tensors)
+            result = self._recorded(call, arguments, options, tensors)
         except Refusal as refusal:
-            return self._refused(call, arguments, options, tensors, refusal)
+            result = self._refused(call, arguments, options, tensors, refusal)
         except Exception as error:  # if it is the op's own, running the op raises it again
             reason = f"is used in a way that cannot be recorded ({type(error).__name__}: {error})"
-            return self._refused(call, arguments, options, tensors, Refusal(reason))
+            result = self._refused(call, arguments, options, tensors, Refusal(reason))
         finally:
             self._depth -= 1
+        hashes.follow(call, arguments, result)
+        return result
 
     def _recorded(self, call: Call, arguments: Any, options: Any, tensors: list[Any]) -> Any:
         op, name = call.op, call.name
@@ -240,7 +245,10 @@ class _Recorder(_Mode):
         return result
 
     def note_read(self, tensor: torch.Tensor) -> None:
-        if not self.shadows.has_labels(tensor) or self._trace.is_tally(self.shadows.read(tensor)):
+        # Indices that pretend may be read to hand tokens to experts, but not to find a token.
+        pretends = self._guards.of(tensor) is not None and self._trace.routing is None
+        is_plain = not self.shadows.has_labels(tensor)
+        if not pretends and (is_plain or self._trace.is_tally(self.shadows.read(tensor))):
             return
         site = current_site("reading a tensor's value")
         if not is_harmless(site, tensor.is_floating_point()):

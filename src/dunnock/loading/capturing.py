@@ -62,7 +62,7 @@ def captured_and_verified(caller: Caller, given: int | None, backend: Backend) -
         plan = optimise(Plan({"logits": captured.logits}))
         context, length = _context_of(captured, model, given, length)
         scheduler = new_scheduler(plan, backend, length)
-        agreement = verify(plan, scheduler, caller, length)
+        agreement = verify(plan, scheduler, caller, length, captured.compared)
     except Refusal as refusal:
         if refusal.leak and model.all_positions and moved_by_later_tokens(caller, length) <= SAME:
             return Failed(str(refusal.without_leak()))

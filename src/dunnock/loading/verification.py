@@ -4,8 +4,9 @@ Most plans agree to rounding on every row, and that settles it. For the rest, th
 far rounding errors alone move its logits, and the plan may be off by a small multiple of that.
 """
 
+import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ _CHEAP = 10**9  # parameters times tokens: a few hundredths of a second
 _TOKEN_BUDGET = 10**10  # likewise, for the extra prefixes of one text
 _LONGEST_PREFIX_AT_ANY_COST = 65
 _MOST_EXTRA_PREFIXES = 24
+_AWKWARD_LENGTH = 128
+_END_IDS = 4  # at each end of a vocabulary, where special tokens usually are
 _CHUNK_ROWS = 128
 _SINGLE_STEPS = 4
 
@@ -73,16 +76,18 @@ class _Probe(NamedTuple):
         return [position for end, rows in self.feeds for position in range(end - rows, end)]
 
 
-def verify(plan: Plan, scheduler: Scheduler, caller: Caller, length: int) -> Agreement:
-    """Compares them on random texts of this length, and on their prefixes.
+def verify(
+    plan: Plan, scheduler: Scheduler, caller: Caller, length: int, notable: Collection[int] = ()
+) -> Agreement:
+    """Compares them on texts of this length and their prefixes. `notable` ids get extra use.
 
     A step, which has been found to agree with `forward`, may differ from it by more than rounding.
     It is enough to match either.
     """
-    agreement = _compared(plan, scheduler, caller, length, _probes)
+    agreement = _compared(plan, scheduler, caller, length, notable, _probes)
     if agreement.matches or not caller.model.stepper:
         return agreement
-    return _compared(plan, scheduler, caller, length, _probes_by_steps)
+    return _compared(plan, scheduler, caller, length, notable, _probes_by_steps)
 
 
 def _compared(
@@ -90,13 +95,18 @@ def _compared(
     scheduler: Scheduler,
     caller: Caller,
     length: int,
-    probes_of: Callable[[Caller, random.Random, int], list[_Probe]],
+    notable: Collection[int],
+    probes_of: Callable[[Caller, random.Random, list[int]], list[_Probe]],
 ) -> Agreement:
     generator = random.Random(3)  # not capture's tokens, but the same verdict each time
     cheap, jumpy = caller.parameters * length <= _CHEAP, _is_jumpy(plan)
-    first, most = (3, 7) if cheap else (1, 3)
+    first, most = (4, 7) if cheap else (2, 3)
     loosest = _LOOSEST_IF_JUMPY if jumpy else _LOOSEST_IF_SMOOTH
-    texts = [probes_of(caller, generator, length) for _ in range(most if jumpy else first)]
+    rows, count = caller.model.rows, most if jumpy else first
+    every_ids = [random_ids(generator, rows, length) for _ in range(count - 1)]
+    short = min(length, max(_AWKWARD_LENGTH, caller.model.shortest))
+    every_ids.insert(1, _awkward_ids(generator, rows, short, notable))
+    texts = [probes_of(caller, generator, ids) for ids in every_ids]
 
     with Progress("Verifying", first) as progress:
         errors = []
@@ -118,6 +128,26 @@ def _compared(
     positions = [position for probes in texts for probe in probes for position in probe.positions]
     median, worst = float(np.median(every)), int(every.argmax())
     return Agreement(matches, median, float(every[worst]), positions[worst], len(every), length)
+
+
+def _awkward_ids(
+    generator: random.Random, rows: int, length: int, notable: Collection[int]
+) -> list[int]:
+    """What even draws seldom give: special tokens, the highest ids, and runs of one.
+
+    It opens with an ordinary token. A text of only padding so far has no meaning in most models.
+    """
+    compared = sorted(token for token in notable if 0 <= token < rows)
+    ends = [token % rows for near in range(_END_IDS) for token in (near, -1 - near)]
+    special = [*generator.sample(compared, min(len(compared), length // 4)), *ends]
+    ordinary = [token for token in random_ids(generator, rows, 16) if token not in special]
+    ids = ordinary[:1]
+    for token in itertools.cycle(special):
+        if len(ids) >= length:
+            break
+        ids += [token] * generator.choice((1, 1, 3))
+        ids += random_ids(generator, rows, generator.choice((0, 1, 2)))
+    return ids[:length]
 
 
 def _is_jumpy(plan: Plan) -> bool:
@@ -151,18 +181,16 @@ def _is_within(errors: list[_Distances], limits: _Limits, jumpy: bool) -> bool:
     )
 
 
-def _probes_by_steps(caller: Caller, generator: random.Random, length: int) -> list[_Probe]:
-    ids = random_ids(generator, caller.model.rows, length)
-    return [_Probe(ids, _chunks(length), lambda: caller.steps(ids, length)[0])]
+def _probes_by_steps(caller: Caller, _: random.Random, ids: list[int]) -> list[_Probe]:
+    return [_Probe(ids, _chunks(len(ids)), lambda: caller.steps(ids, len(ids))[0])]
 
 
-def _probes(caller: Caller, generator: random.Random, length: int) -> list[_Probe]:
-    model = caller.model
-    ids = random_ids(generator, model.rows, length)
+def _probes(caller: Caller, generator: random.Random, ids: list[int]) -> list[_Probe]:
+    model, length = caller.model, len(ids)
     longest = min(length, model.context or length)  # that `forward` takes
     probes = []
     if longest < length:
-        probes += _probes_by_steps(caller, generator, length)
+        probes += _probes_by_steps(caller, generator, ids)
     elif model.all_positions:
         probes.append(_Probe(ids, _chunks(length), lambda: caller.forward(ids)))
 

@@ -13,6 +13,7 @@ class Kind(Enum):
     FLAG = auto()
     NUMBER = auto()
     WHOLE = auto()  # from 0 to 2**31 - 1
+    LONG = auto()  # a whole number below 2**63
     TEXT = auto()
     INDICES = auto()
     ARRAY = auto()
@@ -63,7 +64,7 @@ FORMS = {
     "norm": Form(ops.Norm, centred=Kind.FLAG, epsilon=Kind.NUMBER, gain=_VECTOR, bias=_VECTOR),
     "softmax": Form(ops.Softmax),
     "top_k": Form(ops.TopK, indices=Kind.FLAG),
-    "hash": Form(ops.Hash, multipliers=Several(Kind.WHOLE), modulus=Kind.WHOLE),
+    "hash": Form(ops.Hash, multipliers=Several(Kind.LONG), modulus=Kind.WHOLE),
     "rope": Form(ops.Rope, adjacent=Kind.FLAG),
     "attention": Form(
         ops.Attention,

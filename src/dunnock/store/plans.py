@@ -69,7 +69,7 @@ class PlanWriter:
                 return bool(value)
             case Kind.NUMBER:
                 return float(value)
-            case Kind.WHOLE | Kind.TEXT | Kind.PROGRAM:
+            case Kind.WHOLE | Kind.LONG | Kind.TEXT | Kind.PROGRAM:
                 return value
             case Kind.INDICES:
                 if isinstance(value, range):
@@ -130,6 +130,8 @@ class PlanReader:
                 return typed(value, float)
             case Kind.WHOLE:
                 return whole(value)
+            case Kind.LONG:
+                return whole(value, 0, 1 << 63)
             case Kind.TEXT:
                 return typed(value, str)
             case Kind.PROGRAM:

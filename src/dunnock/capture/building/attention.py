@@ -15,6 +15,8 @@ from dunnock.capture.recording.trace import Operand
 from dunnock.capture.refusal import Refusal, leak
 from dunnock.plan import FUNCTIONS, Value, ops
 
+_LARGEST_IN_HALVES = 4096  # well short of float16's limit, as other texts will go further
+
 
 @dataclass(frozen=True, eq=False)
 class _Score:
@@ -103,10 +105,14 @@ class _Mixer:
         zeros = builder.constant(np.zeros((self._heads, 1)))
         score = scores[0] if scores else _Score(zeros, zeros, 1.0)
         queries, keys, scoring = score.queries, score.keys, None
-        if simple is not score or not softmax or sinks is not None:
+        is_wide = any(operand.largest > _LARGEST_IN_HALVES for operand in self._built)
+        if simple is not score or not softmax or sinks is not None or is_wide:
             sided = [part for part in parts(simple) if isinstance(part, _Sided)]
             sides = [[each for each in sided if each.side == side] for side in range(2)]
-            count = max(map(len, sides))
+            count = max(*map(len, sides), int(is_wide))  # with a term, a cache stays float32
+            if sided and softmax and sinks is None:
+                # A padding mask may hide every key. PyTorch's attention then gives zeros.
+                sinks = np.full(self._heads, np.finfo(np.float32).min)
             for own in sides:
                 own += [_Sided(0, zeros) for _ in range(count - len(own))]
             queries, keys = (

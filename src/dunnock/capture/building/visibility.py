@@ -1,30 +1,46 @@
 """Which keys an attention sees, judged by effect: a mask of -1e4 is as good as one of -inf."""
 
+import itertools
+import random
+
 import numpy as np
 
-from dunnock.capture.formula import interpret
+from dunnock.capture.formula import interpret, parts
 from dunnock.capture.recording.labels import Array, compressed
 from dunnock.capture.recording.pair_formulas import Product, Table, Term
 from dunnock.capture.refusal import leak
 from dunnock.plan import FUNCTIONS
 
-_PROBES = ((0.3, 1.0), (-0.7, 0.0))  # a product, and a term, which may be a padding mask
+_Terms = dict[object, float]
+
+_MOST_PROBES = 16
 _HIDES_THE_FUTURE = -100  # a score whose weight is below float32's smallest normal number
 _HIDES_THE_PAST = -1000  # a key that is only far away, as under ALiBi, is not cut off
+
+
+def _probes(formula: object) -> list[tuple[float, _Terms]]:
+    """Products, with terms that are on or off, as they may be masks that the tokens decide."""
+    terms = [part for part in parts(formula) if isinstance(part, Term)]
+    switches = list(itertools.islice(itertools.product((1.0, 0.0), repeat=len(terms)), 1 << 12))
+    if len(switches) > _MOST_PROBES:
+        switches = [switches[0], switches[-1], *random.Random(0).sample(switches, _MOST_PROBES)]
+    products = itertools.cycle((0.3, -0.7))
+    return [
+        (next(products), dict(zip(terms, each, strict=True)))
+        for each in (switches if terms else switches * 2)
+    ]
 
 
 def window_of(formula: object, length: int, *, softmax: bool) -> int | None:
     """How many of the latest positions are seen, if not all. Later ones must be hidden."""
     seen = np.zeros((length, length), bool)
     future = ~np.tri(length, dtype=bool)
-    for product, term in _PROBES:
+    for product, terms in _probes(formula):
 
-        def leaf(part: object, product: float = product, term: float = term) -> Array:
+        def leaf(part: object, product: float = product, terms: _Terms = terms) -> Array:
             if isinstance(part, Table):
                 return rows_of(part)
-            number = (
-                product if isinstance(part, Product) else term if isinstance(part, Term) else part
-            )
+            number = product if isinstance(part, Product) else terms.get(part, part)
             return np.full((1, 1, 1), number, np.float32)
 
         with np.errstate(all="ignore"):

@@ -199,6 +199,6 @@ def term_of(trace: Trace, traced: Traced, side: Side) -> Operand:
 
     column, position, _ = traced.labels
     values = arranged(traced.values()) if position.min() == CONSTANT else None
-    operand = Operand((batch * side.copies, size))
+    operand = Operand((batch * side.copies, size), largest=float(traced.tensor.abs().max()))
     operand.add(np.arange(trace.length), arranged(column), arranged(position), values)
     return operand

@@ -41,6 +41,7 @@ class Piece:
 class Operand:
     shape: tuple[int, ...]
     pieces: list[Piece] = field(default_factory=list)
+    largest: float = 0.0  # the magnitude that it reached in the run, if attention reads it
 
     def add(self, positions: Array, column: Array, position: Array, values: Array | None) -> None:
         """The arrays broadcast to `[positions, *shape]`."""
@@ -111,6 +112,7 @@ class Trace:
         self.repeats = 0  # how often a loop over positions has come back to a node
         self.routing: Routing | None = None  # the latest top-k
         self.once_per_token = once_per_token
+        self.compared: set[int] = set()  # what whole numbers were compared with: perhaps tokens
         self.logits = Operand(())
         self.refusal: Refusal | None = None  # one that holds whatever the logits depend on
         self._lasting = lasting

@@ -3,6 +3,7 @@
 from dunnock.capture.rules import (
     copies,
     elementwise,
+    hashes,
     indexing,
     layers,
     products,
@@ -17,6 +18,7 @@ __all__ = [
     "Call",
     "copies",
     "elementwise",
+    "hashes",
     "indexing",
     "layers",
     "products",

@@ -31,6 +31,13 @@ class WithSink(NamedTuple):
     is_first: bool
 
 
+class Products(NamedTuple):
+    """Whole numbers, each times a multiplier, and the op that has joined them, if several."""
+
+    terms: tuple[tuple[torch.Tensor, int], ...]
+    joined_by: str | None
+
+
 @dataclass
 class Call:
     """One op of the run, on its way through."""
@@ -39,6 +46,7 @@ class Call:
     shadows: Shadows
     guards: Guards
     with_sinks: MutableMapping[torch.Tensor, WithSink]
+    products: MutableMapping[torch.Tensor, Products]
     op: Any
     name: str
     result: Any = None  # for a rule, which comes after the op

@@ -13,6 +13,7 @@ from dunnock.capture.recording.labels import Labels, Traced, compressed, uniform
 from dunnock.capture.recording.pair_formulas import as_softmax
 from dunnock.capture.recording.pairs import grid_for
 from dunnock.capture.recording.rows import record_rows
+from dunnock.capture.refusal import Refusal
 from dunnock.capture.rules.call import RULES, Call, rewrite, rule
 from dunnock.plan import Value
 
@@ -129,9 +130,24 @@ _FORMULAS: dict[str, Callable[..., F]] = {
 }
 # In a loop these may change with the position, as in `total / (t + 1)`.
 _TAKE_ANY_NUMBER = {"add", "sub", "rsub", "mul", "div"}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+WHOLE = (torch.int32, torch.int64)
+_EXACT = 1 << 24
+_MOST_COMPARED = 8
 
 
-def _elementwise(op: Call, *arguments: Any, **options: Any) -> Labels:
+def _note_compared(op: Call, arguments: tuple[Any, ...]) -> None:
+    if any(op.is_labelled(each) and each.dtype in WHOLE for each in arguments):
+        for each in map(torch.as_tensor, arguments):
+            if not op.is_labelled(each) and each.dtype in WHOLE and each.numel() <= _MOST_COMPARED:
+                op.trace.compared.update(each.reshape(-1).tolist())
+
+
+def elementwise(op: Call, *arguments: Any, **options: Any) -> Labels:
+    if op.name in _COMPARISONS:
+        _note_compared(op, arguments)
+    elif op.result.dtype in WHOLE and op.result.numel() and op.result.abs().max() > _EXACT:
+        raise Refusal(f"computes with whole numbers above {_EXACT:,}, which float32 cannot hold")
     inputs: list[Traced] = []
 
     def leaf(argument: object) -> object:
@@ -146,7 +162,7 @@ def _elementwise(op: Call, *arguments: Any, **options: Any) -> Labels:
     return record_formula(op, formula, inputs)
 
 
-RULES.update(dict.fromkeys(_FORMULAS, _elementwise))
+RULES.update(dict.fromkeys(_FORMULAS, elementwise))
 
 
 def record_formula(op: Call, formula: Formula, inputs: list[Traced]) -> Labels:
@@ -228,6 +244,14 @@ def _on_truth_values(op: Call, *arguments: Any) -> Any:
         return NotImplemented
     logical = getattr(torch, op.name.replace("bitwise", "logical"))
     return logical(*map(torch.as_tensor, arguments))
+
+
+@rewrite("isin")
+def _is_among(op: Call, x: Any, among: Any, *, invert: bool = False, **_: bool) -> Any:
+    if op.is_labelled(among):
+        return NotImplemented
+    matches = sum(x == each for each in torch.as_tensor(among).reshape(-1).tolist())
+    return matches == 0 if invert else matches > 0
 
 
 @rewrite("tril triu")

@@ -81,6 +81,24 @@ def _convolution(
     return (result if bias is None else result + bias).movedim(-1, 1).contiguous()
 
 
+@rewrite("avg_pool2d")
+def _mean_of_windows(
+    _: Call,
+    x: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    *unusual: Any,
+) -> Any:
+    if unusual and unusual != (False, True, None)[: len(unusual)]:
+        return NotImplemented
+    size, stride, padding = (
+        list(each) * (2 // len(each)) for each in (size, stride or size, padding)
+    )
+    padded = functional.pad(x, [length for length in padding[::-1] for _ in range(2)])
+    return padded.unfold(-2, size[0], stride[0]).unfold(-2, size[1], stride[1]).mean((-2, -1))
+
+
 @rewrite("batch_norm")
 def _batch_norm(
     _: Call, x: Tensor, gain: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
