@@ -11,6 +11,7 @@ import torch
 
 import dunnock
 from dunnock import families
+from dunnock.decoding.stages.table import STAGES
 from support import originals
 from support.commands import dunnock_command
 from support.manual import option_table
@@ -44,7 +45,7 @@ def test_the_option_table_is_current():
 @pytest.mark.parametrize("family", PROJECTS)
 def test_each_familys_worked_command(family):
     for line in dict(WORKED)[family].splitlines():
-        arguments = [*shlex.split(line)[1:], "-n", 8, "--seed", 0, "--no-stream"]
+        arguments = [*shlex.split(line)[1:], "-n", 32, "--seed", 0, "--no-stream"]
         status, output, errors = dunnock_command(*arguments, cwd=shared(PROJECTS[family]))
         assert status == 0, errors
         assert output.strip()
@@ -54,6 +55,27 @@ def test_each_familys_worked_command(family):
 def test_the_python_example(capsys):
     exec(example("reference.md"), {})
     assert len(capsys.readouterr().out.split()) > 20
+
+
+def test_the_guides_commands(tmp_path, smollm2_folder):
+    guide = (DOCS / "decoding.md").read_text()
+    (tmp_path / "bird.json").write_text(re.search(r"```json\n(.*?)```", guide, re.DOTALL)[1])
+    lines = re.findall(r"^\$ dunnock run \$M (.*)", guide, re.MULTILINE)
+    assert len(lines) > 10
+    for line in lines:
+        arguments = "run", smollm2_folder, *shlex.split(line), "-n", 3
+        status, output, errors = dunnock_command(*arguments, cwd=tmp_path)
+        assert (status, bool(output.strip())) == (0, True), errors
+
+
+@pytest.mark.usefixtures("smollm2_folder")
+def test_the_guides_processor(capsys):
+    exec(example("decoding.md"), {})
+    assert len(capsys.readouterr().out.split()) < 20
+
+
+def test_the_guide_gives_the_stages_in_their_order():
+    assert " ".join(STAGES) in " ".join((DOCS / "decoding.md").read_text().split())
 
 
 def test_the_example_family(tmp_path, monkeypatch):

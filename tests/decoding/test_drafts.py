@@ -34,7 +34,7 @@ def assert_changes_nothing(model, monkeypatch, prompts, **options):
     ],
 )
 def test_where_only_one_token_can_come(tiny, monkeypatch, options):
-    prompts = [random_ids(length) for length in (1, 27, 31, 32, 150, 159)]
+    prompts = [random_ids(length, 128) for length in (1, 27, 31, 32, 150, 159)]
     drafted, accepted = assert_changes_nothing(tiny, monkeypatch, prompts, **options)
     assert drafted >= accepted > 20
 

@@ -90,7 +90,9 @@ class Speaker:
                     )
                 ids = self._or_start(self._prompt_ids(prompt, template))
                 self._check_length(ids, options)
-                fed, own = self._healed(ids, constraint and constraint.after(ids), options)
+                fed, own = self._healed(
+                    ids, constraint and constraint.after(ids), options, {*stops, *bans}
+                )
             except DunnockError as error:
                 where = f"Prompt {index} of the batch: " if len(prompts) > 1 else ""
                 raise DunnockError(f"{where}{error}") from error.__cause__
@@ -115,13 +117,13 @@ class Speaker:
         return compiled(options, self.tokenizer, self.vocabulary, stops, bans)
 
     def _healed(
-        self, ids: list[int], constraint: "Constraint | None", options: Options
+        self, ids: list[int], constraint: "Constraint | None", options: Options, avoided: set[int]
     ) -> "tuple[list[int], Constraint | None]":
         if not options.heal:
             return ids, constraint
         from dunnock.decoding.constraints import healed
 
-        return healed(ids, constraint, self.tokenizer, self.vocabulary)
+        return healed(ids, constraint, self.tokenizer, self.vocabulary, avoided=avoided)
 
     def _doses(self, options: Options) -> "Doses | None":
         if not options.drugs:
