@@ -1,4 +1,4 @@
-#include "candidates.h"
+#include "candidates/candidates.h"
 
 #include <memory>
 #include <span>
