@@ -124,7 +124,7 @@ def test_a_config_that_cannot_be_read_is_named(hobby, name):
 def test_a_sibling_of_other_sizes_gives_no_head_count(hobby):
     hobby.make(gpt("vocab_size, d_model, n_heads, n_layers, max_len"), MAKE)
     hobby.write("config.yaml", "d_model: 48\nn_heads: 4\nn_layers: 5")
-    with pytest.raises(DunnockError, match="--set n_heads=N"):
+    with pytest.raises(DunnockError, match="If training used them, add --set n_heads=4"):
         hobby.stand()
 
 
@@ -340,3 +340,22 @@ def test_the_stream_mixers_fallback_config_and_its_tokenizers_size(hobby):
     assert (model.rows, model.context, model.settings["n_streams"]) == (50, None, 16)
     assert "Stream Mixer" in said(model)
     assert model.stepper
+
+
+@pytest.mark.parametrize("mark", [".", "/"])
+def test_dotted_keys(hobby, mark):
+    recorded = {f"model{mark}n_heads": 4, f"sampling{mark}n_heads": 2}
+    save = f"{{'state_dict': m.state_dict(), 'hyper_parameters': {recorded}}}"
+    source = gpt("vocab_size, d_model, n_heads, n_layers, max_len")
+    hobby.make(source, "GPT(30, 24, 4, 2, 16)", save=save)
+    assert hobby.matching().settings["n_heads"] == 4
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_config_of_another_size_is_offered_and_a_switch_is_read_from_the_tensors(hobby, bias):
+    source = gpt("vocab_size, d_model, n_heads, n_layers, max_len, qkv_bias", block="bias=qkv_bias")
+    hobby.make(source, f"GPT(30, 24, 4, 2, 16, {bias})")
+    hobby.write("config.yaml", "d_model: 96\nn_layers: 12\nn_heads: 4\nvocab_size: 99")
+    with pytest.raises(DunnockError, match=r"needs n_heads, .*config.yaml.* --set n_heads=4$"):
+        hobby.stand()
+    assert hobby.matching(n_heads=4).settings["qkv_bias"] is bias

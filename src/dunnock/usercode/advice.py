@@ -2,16 +2,24 @@
 
 import ast
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dunnock.errors import DunnockError, listed, shown, suggestion
 from dunnock.files import read_bytes
 from dunnock.usercode.arguments import parameters_of
-from dunnock.usercode.names import Role, is_config, is_for_training, plain, role_of, same_setting
+from dunnock.usercode.names import (
+    Role,
+    is_config,
+    is_for_training,
+    is_layer_bias,
+    plain,
+    role_of,
+    same_setting,
+)
 from dunnock.usercode.project import Project
-from dunnock.usercode.settings import Answer, Evidence, Origin
+from dunnock.usercode.settings import Answer, Evidence, Origin, Preset
 from dunnock.usercode.trials import Builder, Trial
 
 _SCALARS = (bool, int, float, str)
@@ -29,19 +37,47 @@ def _contradicted(trial: Trial) -> bool:
     return any(same_setting(key, name) for key in keys for name in sizes)
 
 
-def require_known(builder: Builder, trial: Trial, unseen: list[str]) -> None:
+def require_known(
+    builder: Builder, trial: Trial, unseen: list[str], presets: Sequence[Preset]
+) -> None:
     """A value that Dunnock made up must be one that the shapes confirm."""
     before = builder.attempt(trial.preset).answers if trial.solved else trial.answers
     unknown = [
         name
         for name in unseen
         if role_of(name) not in (Role.CONTEXT, Role.VOCABULARY)
+        and not is_layer_bias(name)
         and (
             before.get(name, trial.answers[name]).origin is Origin.GUESS
             or (name in trial.solved and role_of(name) is Role.HEADS)
         )
     ]
+    offers = _offers(builder, trial, unknown, presets)
+    if offers:
+        files = listed(dict.fromkeys(str(file) for _, file in offers.values()))
+        flags = [f"--set {n}={offers[n][0]}" if n in offers else _flags([n]) for n in unknown]
+        raise DunnockError(
+            f"{builder.name} needs {listed(unknown, 20)}, which the checkpoint does not record and "
+            f"no tensor's shape shows. The values here are from {files}, where other sizes differ "
+            f"from the checkpoint's. If training used them, add {' '.join(flags)}"
+        )
     _require_none(builder, unknown)
+
+
+def _offers(
+    builder: Builder, trial: Trial, unknown: list[str], presets: Sequence[Preset]
+) -> dict[str, tuple[object, Path | None]]:
+    """Values from files that describe another size of the model, so only the user can confirm."""
+    offers: dict[str, tuple[object, Path | None]] = {}
+    for name in unknown:
+        for preset in presets:
+            answer = builder.answers(preset, {}).known(name)
+            if not answer or not isinstance(answer.value, int | float):
+                continue
+            if builder.attempt(trial.preset, {**trial.solved, name: answer.value}).fits:
+                offers[name] = answer.value, preset.file
+                break
+    return offers
 
 
 def require_given(builder: Builder, answers: Mapping[str, Answer]) -> None:

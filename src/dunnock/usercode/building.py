@@ -74,7 +74,9 @@ def build(
     advice.require_used(evidence, trial.answers)
     unreadable = list(unreadable_near(checkpoint.path, _folders(project))) if hidden else []
     try:
-        advice.require_known(builder, trial, hidden)
+        advice.require_known(
+            builder, trial, hidden, _presets(builder, checkpoint) if hidden else []
+        )
     except DunnockError as error:
         raise DunnockError("\n".join([str(error), *unreadable])) from None
     notes = advice.assumptions(builder, trial, hidden) + unreadable

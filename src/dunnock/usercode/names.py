@@ -44,6 +44,12 @@ _TRAINING = re.compile(
     r"|time|timestamp|date|name|project|temperature|prompt|tokenizer|seen|verbose|debug|cuda|gpu"
     r"|architectures|model_type|pct_start|div_factor|instantiator|max_new_tokens)(_.*)?"
 )
+_LAYER_BIAS = re.compile(
+    r"((use|add|with)_)?(([qkvo]_?)+_|(mlp|ffn?|fc|linear|proj|out|conv|norm|ln)_)?bias(es)?"
+)
+_SWITCH = re.compile(
+    r"(use|is|has|with|tied?|enable|share|learn(ed|able))_.*|.*_(bias|enabled|tying|tied)|qk_norm"
+)
 _CONFIG = re.compile(
     r"(.*_)?(config|configuration|cfg|conf|args|opts?|options|params|hp|hps|hparams|kwargs"
     r"|hyper_?param(eter)?s|settings)(_.*)?"
@@ -76,6 +82,15 @@ def is_for_training(name: str) -> bool:
     """Whether, by its name, the setting has no bearing on what a trained model computes."""
     role = role_of(name)
     return role in (Role.DROPOUT, Role.DEVICE) if role else bool(_TRAINING.fullmatch(_words(name)))
+
+
+def is_layer_bias(name: str) -> bool:
+    """Whether it is a switch that can only act by adding tensors, unlike a bias on scores."""
+    return bool(_LAYER_BIAS.fullmatch(_words(name)))
+
+
+def is_switch(name: str) -> bool:
+    return is_layer_bias(name) or bool(_SWITCH.fullmatch(_words(name)))
 
 
 def is_config(name: str) -> bool:

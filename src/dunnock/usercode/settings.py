@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from dunnock.usercode.names import Role, is_for_training, plain, role_of, same_setting
+from dunnock.usercode.names import Role, is_for_training, is_switch, plain, role_of, same_setting
 from dunnock.usercode.records import REQUIRED
 from dunnock.usercode.shapes import Shapes, list_lengths
 
@@ -85,7 +85,7 @@ class Evidence:
             return width
         if role is Role.DROPOUT or (role is None and is_for_training(name)):
             return 0.0 if role else 1
-        if role is Role.BIAS or name.startswith(("use_", "is_", "tie_", "has_")):
+        if role is Role.BIAS or is_switch(name):
             return False
         if role in (Role.HEADS, Role.KV_HEADS, Role.CHOSEN_EXPERTS) or "pad" in name.lower():
             return 1

@@ -32,21 +32,32 @@ _NOT_SETTINGS = re.compile(r"tokenizer|vocab|merges|token|^test_|^setup\.py|^pyp
 _LARGEST = 200_000  # bytes
 _MOST_FILES = 80
 _MODEL_SECTION = re.compile(r"model|arch|net", re.IGNORECASE)
-# Adam's `eps` must not pass for a norm's.
-_OPTIMISER_SECTION = re.compile(r"optim|sched|adam", re.IGNORECASE)
+# Adam's `eps` must not pass for a norm's, nor a sampler's `top_k` for a router's.
+_FOREIGN_SECTION = re.compile(r"optim|sched|adam|inference|generation|sampling", re.IGNORECASE)
+_DOTTED = re.compile(r"([A-Za-z_]\w*)[./]([A-Za-z_].*)")
 
 
 def flattened(values: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:
     """With the entries of its sections too. The model's own section has the last word."""
-    own = {key: value for key, value in values.items() if isinstance(key, str)}
+    own = _nested({key: value for key, value in values.items() if isinstance(key, str)})
     sections = {k: v for k, v in own.items() if isinstance(v, dict) and len(v) < 200 and depth < 4}
     flat: dict[str, Any] = {}
-    for key in itertools.filterfalse(_OPTIMISER_SECTION.search, sections):
+    for key in itertools.filterfalse(_FOREIGN_SECTION.search, sections):
         flat |= flattened(sections[key], depth + 1)
     flat |= own
     for key in filter(_MODEL_SECTION.search, sections):
         flat |= flattened(sections[key], depth + 1)
     return flat
+
+
+def _nested(values: dict[str, Any]) -> dict[str, Any]:
+    """Loggers write a section's entries as `model.n_head` or `model/n_head`."""
+    nested = {key: value for key, value in values.items() if not _DOTTED.fullmatch(key)}
+    for key, value in values.items():
+        if dotted := _DOTTED.fullmatch(key):
+            section = nested.get(dotted[1])
+            nested[dotted[1]] = (section if isinstance(section, dict) else {}) | {dotted[2]: value}
+    return nested
 
 
 def recorded_in(checkpoint: Checkpoint) -> dict[str, Any]:
