@@ -1,7 +1,7 @@
 """Learning how a module is called, by calling it and confirming by shape and causality."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,8 @@ from dunnock.usercode.memory import Snapshot
 from dunnock.usercode.names import Role, role_of
 
 _OTHER_METHODS = ("forward_with_states", "logits", "get_logits", "forward_logits", "forward_full")
+_SHORT = 7
+_MULTIPLES = (64, 256)  # of nearly every chunk's length
 _MOST_PADDING = 1024  # rows by which the head and the embedding may differ
 
 
@@ -75,6 +77,11 @@ class Prober:
         self._probed_rows = min([64, *sizes])
         self.errors: list[DunnockError] = []
         self.has_run = False
+        self.length = min(_SHORT, context or _SHORT)  # at which the best way was found
+
+    @property
+    def needs_long_texts(self) -> bool:
+        return self.length > _SHORT
 
     def ids(self, length: int, seed: int = 0) -> torch.Tensor:
         """The lowest ids are avoided, since they are often padding, which a model may mask."""
@@ -89,16 +96,26 @@ class Prober:
         with user_code():
             return function(*arguments)
 
-    def best_way(self) -> Way | None:
-        lengths = [min(7, self._context or 7), *filter(None, [self._context])]
-        for length in dict.fromkeys(lengths):  # some models take only whole windows
+    def takes(self, way: Way, length: int) -> bool:
+        with contextlib.suppress(DunnockError):
+            return len(self.run(way, self.ids(length))) in (1, length)
+        return False
+
+    def best_way(self, chunks: Sequence[int] = ()) -> Way | None:
+        """Some models take only whole windows, or whole chunks."""
+        longer = [
+            each for each in (*chunks, *_MULTIPLES) if _SHORT < each <= (self._context or each)
+        ]
+        for length in dict.fromkeys([self.length, *filter(None, [self._context]), *longer]):
             # In the wrong layout each token is a text of its own, and sees no other.
             blind = None
             for layout in layouts(self.module):
                 if (way := self._best_in(layout, length)) and way.sees_past:
+                    self.length = length
                     return way
                 blind = blind or way
             if blind:
+                self.length = length
                 return blind
         return None
 
@@ -181,11 +198,8 @@ class Prober:
         return None
 
     def shortest(self, way: Way) -> int:
-        for length in range(1, min(self._context or 8, 8) + 1):
-            with contextlib.suppress(DunnockError):
-                if len(self.run(way, self.ids(length))) in (1, length):
-                    return length
-        return self._context or 1
+        lengths = range(1, min(self.length, _MULTIPLES[0]))
+        return next((each for each in lengths if self.takes(way, each)), self.length)
 
 
 def _token_tables(module: torch.nn.Module) -> list[torch.Tensor]:

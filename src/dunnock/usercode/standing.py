@@ -10,6 +10,7 @@ from dunnock.errors import DunnockError, shown
 from dunnock.options import Integer, checked
 from dunnock.usercode.building import Built, build
 from dunnock.usercode.calling import Prober, Way, agree
+from dunnock.usercode.chunks import padded, required_chunk, stated_chunks
 from dunnock.usercode.context import checked_context, stated_context
 from dunnock.usercode.conventions import Call
 from dunnock.usercode.guard import user_code
@@ -17,7 +18,7 @@ from dunnock.usercode.missing import MissingLibraryError
 from dunnock.usercode.model import Stepper, UserModel
 from dunnock.usercode.ready import from_live, from_transformers, make_plain
 from dunnock.usercode.settings import Origin
-from dunnock.usercode.stepping import find_stepper, looped
+from dunnock.usercode.stepping import find_stepper, looped, way_of
 
 _WRAPPER = """Have a function return it inside a module like this, and name that with --code:
 
@@ -68,12 +69,7 @@ def _examined(built: Built, given_context: int | None) -> UserModel:
     stated = stated_context(module, sure, built.recorded, values)
     prober = Prober(module, min(filter(None, (given_context, stated)), default=None))
     with torch.inference_mode():
-        way = prober.best_way()
-        stepper, gap = find_stepper(prober, way, given_context or stated) if way else (None, None)
-        if not (way and way.sees_past) and not stepper and (recurrence := looped(prober)):
-            way, stepper = recurrence.as_way(), Stepper(recurrence.initial, recurrence.step)
-        if way is None:
-            raise _uncallable(prober)
+        way, stepper, gap = _way_and_stepper(prober, given_context or stated)
         context, about_context = checked_context(
             prober,
             way,
@@ -107,6 +103,26 @@ def _examined(built: Built, given_context: int | None) -> UserModel:
         searched=built.searched,
         step_difference=gap,
     )
+
+
+def _way_and_stepper(
+    prober: Prober, context: int | None
+) -> tuple[Way, Stepper | None, float | None]:
+    """Last comes how far its step is from a whole run."""
+    stepper = gap = None
+    if way := prober.best_way(stated_chunks(prober.module)):
+        chunk = required_chunk(prober, way, context)
+        # Whole runs are kept where they can be, since they are what the steps are checked against.
+        if chunk and (any_length := padded(prober, way, chunk)):
+            way, chunk = any_length, None
+        stepper, gap = find_stepper(prober, way, context, chunk and 2 * chunk)
+        if chunk and stepper:
+            return way_of(stepper), stepper, gap
+    if not (way and way.sees_past) and not stepper and (stepper := looped(prober)):
+        way = way_of(stepper)
+    if way is None:
+        raise _uncallable(prober)
+    return way, stepper, gap
 
 
 def _has_recurrent_layers(module: torch.nn.Module) -> bool:

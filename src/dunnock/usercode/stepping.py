@@ -1,6 +1,7 @@
 """A module's own way to run one token over carried state."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,6 +26,17 @@ from dunnock.usercode.model import Stepper
 _STEPS = ("step", "forward_step", "decode_step", "forward_one", "forward_token", "recurrent_step")
 _LENGTH = 12
 _TOLERANCE = 2e-3  # of the largest logit: a parallel form and a recurrence round differently
+
+_Fill = Callable[[torch.Tensor], torch.Tensor]
+
+
+def _identity_like(state: torch.Tensor) -> torch.Tensor:
+    is_square = state.dim() > 1 and state.shape[-1] == state.shape[-2]
+    return torch.zeros_like(state) + (torch.eye(state.shape[-1]) if is_square else 0)
+
+
+# What a sum, a product of matrices and a product of numbers start from.
+_FILLS: tuple[_Fill, ...] = (torch.zeros_like, _identity_like, torch.ones_like)
 
 
 class _Recurrence:
@@ -73,15 +85,21 @@ class _Recurrence:
             return self.reading.of(result), tensors
 
     def logits(self, ids: torch.Tensor) -> torch.Tensor:
-        state, rows = self.initial(), []
-        for position in range(ids.shape[1]):
-            row, state = self.step(ids[:, position : position + 1], state, position)
-            rows.append(row)
-        return torch.cat(rows)
+        return _by_steps(Stepper(self.initial, self.step), ids)
 
-    def as_way(self) -> Way:
-        width = self.logits(torch.zeros(1, 1, dtype=torch.long)).shape[1]
-        return Way(self.logits, Reading((), width, is_transposed=False, all_positions=True))
+
+def _by_steps(stepper: Stepper, ids: torch.Tensor) -> torch.Tensor:
+    state, rows = stepper.initial(), []
+    for position in range(ids.shape[1]):
+        row, state = stepper.step(ids[:, position : position + 1], state, position)
+        rows.append(row)
+    return torch.cat(rows)
+
+
+def way_of(stepper: Stepper) -> Way:
+    logits = functools.partial(_by_steps, stepper)
+    width = logits(torch.zeros(1, 1, dtype=torch.long)).shape[1]
+    return Way(logits, Reading((), width, is_transposed=False, all_positions=True))
 
 
 def _state_keys(result: Any, reading: Reading, count: int) -> list[Any]:
@@ -121,29 +139,60 @@ def _recurrences(prober: Prober, function: Any) -> Iterator[_Recurrence]:
 
 
 def _starts(prober: Prober, call: Call, names: list[str]) -> Iterator[Callable[[], Any]]:
-    """What the module offers, and then zeros in the shape of any state that it returns."""
-    yield from initial_states(prober.module)
+    """What the module offers, and then blanks in the shape of any state that it returns."""
+    own = list(initial_states(prober.module))
+    yield from own
 
-    def zeros(result: Any) -> Any:
-        reading = prober.reading(result, 1)
+    def filled(result: Any, length: int, fill: _Fill) -> list[Any]:
+        reading = prober.reading(result, length)
         state = _picked(result, _state_keys(result, reading, len(names))) if reading else []
-        state = pytree.tree_map_only(torch.Tensor, torch.zeros_like, state)
+        return list(pytree.tree_map_only(torch.Tensor, fill, state))
+
+    def as_start(state: list[Any]) -> Any:
         return state[0] if len(names) == 1 else state
 
-    ids = prober.ids(1)
-    yield lambda: zeros(call(ids, **dict.fromkeys(names)))
-    for function in (getattr(prober.module, "forward_with_states", None), prober.module):
-        if function is not None and function != call.function:
-            yield lambda function=function: zeros(function(ids))  # type: ignore[misc]
+    def in_place_of(make: Callable[[], Any], fill: _Fill) -> Any:
+        """A start with None in it has no shape to keep. This one must give the same logits."""
+        ids, start = prober.ids(1), make()
+        start = [start] if len(names) == 1 else start or [None] * len(names)
+        result = call(ids, **dict(zip(names, start, strict=True)))
+        reading, state = prober.reading(result, 1), filled(result, 1, fill)
+        if not reading:
+            raise DunnockError("It is no step.")
+        expected = reading.of(result).clone()
+        again = call(ids, **dict(zip(names, state, strict=True)))
+        if not agree(expected, reading.of(again), _TOLERANCE):
+            raise DunnockError("It starts from another state.")
+        return as_start(filled(result, 1, fill))
+
+    def zeros_after(function: Callable[..., Any], length: int) -> Any:
+        return as_start(filled(function(prober.ids(length)), length, torch.zeros_like))
+
+    for make, fill in itertools.product([lambda: None, *own], _FILLS):
+        yield functools.partial(in_place_of, make, fill)
+    others = (getattr(prober.module, "forward_with_states", None), prober.module)
+    for function in (each for each in others if each is not None and each != call.function):
+        yield functools.partial(zeros_after, function, 1)
+        yield functools.partial(zeros_after, function, prober.length)
+    if prober.needs_long_texts:
+        blanks: dict[str, Any] = dict.fromkeys(names)
+        stateless = functools.partial(call, **blanks)
+        yield functools.partial(zeros_after, stateless, prober.length)
 
 
 def find_stepper(
-    prober: Prober, logits: Callable[[torch.Tensor], torch.Tensor], context: int | None
+    prober: Prober,
+    logits: Callable[[torch.Tensor], torch.Tensor],
+    context: int | None,
+    length: int | None = None,
 ) -> tuple[Stepper | None, float | None]:
-    """One that agrees with `logits`; and how far a `step` method is from them, if there is one."""
+    """One that agrees with `logits`; and how far a `step` method is from them, if there is one.
+
+    `length` is one that `logits` takes, if it does not take any.
+    """
     module = prober.module
     methods = [each for name in _STEPS if callable(each := getattr(module, name, None))]
-    ids = prober.ids(min(_LENGTH, context or _LENGTH), seed=1)
+    ids = prober.ids(length or min(_LENGTH, context or _LENGTH), seed=1)
     expected, gaps = None, []
     for function in (*methods, module):
         for recurrence in _recurrences(prober, function):
@@ -160,12 +209,12 @@ def find_stepper(
     return None, min(gaps, default=None)
 
 
-def looped(prober: Prober) -> _Recurrence | None:
+def looped(prober: Prober) -> Stepper | None:
     """For a module that only ever takes one token."""
     methods = [each for name in _STEPS if callable(each := getattr(prober.module, name, None))]
     found = (_recurrences(prober, function) for function in (prober.module, *methods))
     for recurrence in itertools.chain.from_iterable(found):
         with contextlib.suppress(DunnockError):
             prober.run(recurrence.logits, prober.ids(3))
-            return recurrence
+            return Stepper(recurrence.initial, recurrence.step)
     return None
