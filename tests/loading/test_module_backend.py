@@ -64,18 +64,18 @@ def test_it_runs_only_for_rows_that_are_wanted():
     assert lengths == [70, 71, 50]
 
 
-def test_a_module_that_takes_no_single_token():
+def test_a_module_that_takes_no_single_token(caplog):
     causal, _ = new_module(source_with(AT_LEAST_TWO))
     np.testing.assert_allclose(
         as_it_is(causal).logits([5]), last_rows(new_module()[0], [5]), atol=1e-5
     )
     leaky = as_it_is(new_module(source_with(AT_LEAST_TWO | LEAKS))[0])
-    with pytest.raises(dunnock.DunnockError, match="no fewer than 2 tokens"):
-        leaky.generate([5])
+    assert len(leaky.generate([5], max_tokens=3).tokens) == 3
     assert len(leaky.generate([5, 6], max_tokens=3).tokens) == 3
     rows = leaky.logits([5, 6, 7])
     np.testing.assert_allclose(rows[0], leaky.logits([5, 5])[1], atol=1e-5)
     np.testing.assert_allclose(rows[:2], leaky.logits([5, 6]), atol=1e-5)
+    assert caplog.text.count("no fewer than 2 tokens") == 1
 
 
 class Packed(nn.Module):

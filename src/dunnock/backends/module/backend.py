@@ -8,7 +8,6 @@ import numpy as np
 from dunnock.backends.module.calls import Caller, Logits, State, copied
 from dunnock.backends.module.comparing import one_run_serves_all_positions
 from dunnock.backends.protocol import PAGE_POSITIONS, Outputs, Span
-from dunnock.errors import DunnockError
 from dunnock.notices import notice
 from dunnock.plan import Channel, Layout, Plan
 
@@ -33,6 +32,7 @@ class ModuleBackend:
     def __init__(self, caller: Caller, context: int, *, leaks: bool = False) -> None:
         self._caller, self._model = caller, caller.model
         self._context, self._leaks = context, leaks
+        self._has_told_of_repeating = False
         way = "by its own steps" if self._model.stepper else "with no cache"
         self.description = f"PyTorch, {way}, {caller.threads} thread{'s' * (caller.threads > 1)}"
 
@@ -78,13 +78,12 @@ class ModuleBackend:
             whole = self._caller.forward(padded := ids + [0] * (shortest - length))
             if len(whole) == len(padded):  # else it has left out those of its padding token
                 return whole[length - wanted : length].copy()
-        if too_short:
-            problem = f"{self._model.name} takes no fewer than {shortest} tokens, so"
-            if length < shortest:
-                raise DunnockError(
-                    f"{problem} it has no logits after only {length}. Give a longer prompt."
-                )
-            notice(f"{problem} for the rows before that, the first token is repeated in front.")
+        if too_short and not self._has_told_of_repeating:
+            self._has_told_of_repeating = True
+            notice(
+                f"{self._model.name} takes no fewer than {shortest} tokens, so in front of a "
+                "shorter text its first token is repeated. A longer prompt avoids that."
+            )
         logits = np.empty((wanted, self._model.rows), np.float32)
         for row, end in enumerate(ends):
             logits[row] = self._caller.forward(ids[:1] * (shortest - end) + ids[:end])[-1]
