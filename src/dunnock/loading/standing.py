@@ -129,7 +129,18 @@ def tokenizer_for(
     """The one that the user names, or else the code's own, or else one that is found."""
     named = own if source.tokenizer is None else source.tokenizer
     extras = checkpoint.extras if checkpoint else {}
-    return choose_tokenizer(named, _place(source, checkpoint), rows, ANY_PROJECT, extras)
+    place = _place(source, checkpoint)
+    return choose_tokenizer(named, place, rows, ANY_PROJECT, extras, _folder_of(source.code))
+
+
+def _folder_of(code: str | None) -> Path | None:
+    """From the words alone, since a cached capture imports nothing."""
+    if code is None:
+        return None
+    for named in (os.fspath(code), os.fspath(code).rpartition(":")[0]):
+        if named and os.path.exists(path := Path(os.path.abspath(os.path.expanduser(named)))):
+            return path if path.is_dir() else path.parent
+    return Path.cwd()
 
 
 def identity_of(

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -12,7 +13,14 @@ from dunnock.errors import DunnockError, listed
 from dunnock.families.family import Tokenizers
 from dunnock.text import Tokenizer, open_tokenizer, read_tokenizer
 from dunnock.text.opening import GPT2, NoVocabularyError, tokenizers_inside
-from dunnock.text.places import USUAL_NAMES, tokenizer_files, tokenizer_folders
+from dunnock.text.places import (
+    USUAL_NAMES,
+    files_anywhere_in,
+    is_plainly_named,
+    project_of,
+    tokenizer_files,
+    tokenizer_folders,
+)
 
 ANY_PROJECT = Tokenizers(or_gpt2=True)
 """For a user's own architecture: no place of its own, so every usual one."""
@@ -20,6 +28,14 @@ ANY_PROJECT = Tokenizers(or_gpt2=True)
 _GPT2_SIZE = 50257
 _BYTES = 256
 _CACHED = "tokenizer/tokenizer.pkl"
+_ADAPTER = """
+If only your code can read {path}, save this as adapter.py, complete it, and pass \
+--code adapter.py:load. Dunnock loads the weights.
+
+    def load():
+        model = ...  # as your script builds it
+        tokenizer = ...  # any object with encode and decode, made from {path.name}
+        return model, tokenizer"""
 
 
 def choose_tokenizer(
@@ -28,10 +44,11 @@ def choose_tokenizer(
     rows: int,
     where: Tokenizers,
     extras: Mapping[str, object] = MappingProxyType({}),
+    code_folder: Path | None = None,
 ) -> tuple[Tokenizer, list[str]]:
     """The tokenizer, and what had to be assumed about it. `extras` are the checkpoint's entries."""
     if named is None:
-        tokenizer, assumptions = _search(checkpoint, rows, where, extras)
+        tokenizer, assumptions = _search(checkpoint, rows, where, extras, code_folder)
     else:
         tokenizer, assumptions = where.adapt(_open_named(named, checkpoint, rows)), []
     assumptions += tokenizer.assumptions
@@ -87,13 +104,16 @@ class _Candidate(NamedTuple):
     meant: bool  # its place says that it is for this model
     expected: bool  # it is where the family keeps its own, so taking it is no assumption
     guessed: bool  # its name only hints at a tokenizer, so it may well be something else
+    is_far: bool = False  # it is only somewhere in the project, so a misfit says nothing
 
 
 def _usual_files(folder: Path) -> Iterator[Path]:
     return (path for each in tokenizer_folders(folder) for path in tokenizer_files(each))
 
 
-def _candidates(folders: list[Path], where: Tokenizers) -> Iterator[_Candidate]:
+def _candidates(
+    folders: list[Path], where: Tokenizers, code_folder: Path | None
+) -> Iterator[_Candidate]:
     for folder in folders:
         for pattern in where.files:
             beside = folder == folders[0] and not pattern.endswith(".txt")
@@ -106,10 +126,18 @@ def _candidates(folders: list[Path], where: Tokenizers) -> Iterator[_Candidate]:
             for path in _usual_files(folder):
                 meant = path.parent == folders[0] and path.name in (*USUAL_NAMES, "vocab.json")
                 yield _Candidate(path, meant, expected=meant, guessed=True)
+    if code_folder:
+        beside_code = filter(is_plainly_named, _usual_files(code_folder))
+        for path in itertools.chain(beside_code, files_anywhere_in(project_of(code_folder))):
+            yield _Candidate(path, meant=False, expected=False, guessed=True, is_far=True)
 
 
 def _search(
-    checkpoint: Path | None, rows: int, where: Tokenizers, extras: Mapping[str, object]
+    checkpoint: Path | None,
+    rows: int,
+    where: Tokenizers,
+    extras: Mapping[str, object],
+    code_folder: Path | None,
 ) -> tuple[Tokenizer, list[str]]:
     misfits, faults, contradicted = [], [], False
     try:
@@ -122,7 +150,8 @@ def _search(
 
     may_be_gpt2 = where.or_gpt2 and _is_padding(_GPT2_SIZE, rows)
     folders, seen = _folders(checkpoint), set()
-    for path, meant, expected, guessed in _candidates(folders, where):
+    unread: list[Path] = []
+    for path, meant, expected, guessed, is_far in _candidates(folders, where, code_folder):
         # A text may be large, and has far fewer characters than GPT-2 has tokens.
         if path in seen or (path.name == "input.txt" and may_be_gpt2):
             continue
@@ -130,10 +159,12 @@ def _search(
         try:
             tokenizer = where.adapt(read_tokenizer(path, rows))
         except NoVocabularyError:
+            unread += filter(is_plainly_named, [path])
             continue
         except DunnockError as error:
             if not guessed:
                 raise
+            unread += filter(is_plainly_named, [path])
             faults.append(str(error))
         else:
             if _fits(tokenizer, rows):
@@ -141,7 +172,7 @@ def _search(
                 return tokenizer, [] if expected else [taken]
             misfits.append(f"{path} has {tokenizer.size}")
             # GPT-2's size is its own, but 256 may be any small vocabulary.
-            contradicted |= rows == _BYTES and tokenizer.ids_are_recorded
+            contradicted |= rows == _BYTES and tokenizer.ids_are_recorded and not is_far
         contradicted |= meant
 
     if where.or_gpt2 and not contradicted and (may_be_gpt2 or rows == _BYTES):
@@ -150,9 +181,13 @@ def _search(
         return open_tokenizer(name, rows), [taken]
     found = f"no tokenizer fits: {listed(dict.fromkeys(misfits))}" if misfits else ""
     wanted = [*where.files, *(["tokenizers and vocabularies of any usual name"] * where.or_gpt2)]
+    if unread and not faults:
+        faults.append(f"{unread[0]} is in no format that Dunnock reads.")
+    in_project = f", and throughout {project_of(code_folder)}" if code_folder else ""
     raise DunnockError(
         f"The model has {rows} tokens, and {found or 'no tokenizer was found'}. "
         + "".join(f"{fault} " for fault in faults[:1])
-        + f"Dunnock looked for {listed(wanted)} in {listed(folders)}. Name the right one with "
-        f"--tokenizer{', or --tokenizer bytes' * (rows == _BYTES)}."
+        + f"Dunnock looked for {listed(wanted)} in {listed(folders)}{in_project}. "
+        f"Name the right one with --tokenizer{', or --tokenizer bytes' * (rows == _BYTES)}."
+        + (_ADAPTER.format(path=unread[0]) if unread and code_folder else "")
     )

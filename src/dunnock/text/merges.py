@@ -71,25 +71,44 @@ def _library(vocabulary: dict[str, int], joins: list[tuple[str, ...]]) -> tuple[
 
 def from_minbpe(text: str, source: str) -> Tokenizer:
     """Lines: a version, a pattern, a count of special tokens, those, and then a pair per merge."""
-    entries = sorted(byte_alphabet(), key=byte_alphabet().__getitem__)
+    entries = [bytes([token]) for token in range(256)]
     try:
         _, pattern, count, *lines = re.split(r"\r?\n", text.rstrip())
         specials = {name: int(token) for name, token in map(str.split, lines[: int(count)])}
         joins = []
         for left, right in map(str.split, lines[int(count) :]):
             joins.append((entries[int(left)], entries[int(right)]))
-            entries.append("".join(joins[-1]))
-        vocabulary = {entry: token for token, entry in enumerate(entries)} | specials
-        if len({*vocabulary.values()}) != len(entries) + len(specials):
-            raise ValueError("it has a token or an id twice")
-        library = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, joins))
-        steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-        if pattern:
-            steps.insert(0, pre_tokenizers.Split(tokenizers.Regex(pattern), "removed", invert=True))
+            entries.append(b"".join(joins[-1]))
+        return over_bytes(dict(enumerate(entries)), joins, specials, pattern, source)
     except Exception as error:  # the library raises nothing narrower
         raise DunnockError(
             f"{source} is not a sound minbpe model ({error!s:.100}). Copy it again."
         ) from None
+
+
+def over_bytes(
+    pieces: dict[int, bytes],
+    joins: list[tuple[bytes, bytes]],
+    specials: dict[str, int],
+    pattern: str,
+    source: str,
+) -> Tokenizer:
+    """An empty pattern leaves a text whole. What is unsound raises an exception of any class."""
+    letters = {byte: letter for letter, byte in byte_alphabet().items()}
+
+    def spelt(piece: bytes) -> str:
+        return "".join(letters[byte] for byte in piece)
+
+    vocabulary = {spelt(piece): token for token, piece in pieces.items()} | specials
+    if len({*vocabulary.values()}) != len(pieces) + len(specials):
+        raise ValueError("it has a token or an id twice")
+    merges = [(spelt(left), spelt(right)) for left, right in joins]
+    if not vocabulary.keys() >= {*letters.values(), *map("".join, merges)}:
+        raise ValueError("it lacks a byte, or what a merge gives")
+    library = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+    steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    if pattern:
+        steps.insert(0, pre_tokenizers.Split(tokenizers.Regex(pattern), "removed", invert=True))
     library.pre_tokenizer, library.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     library.add_special_tokens(list(specials))
     return from_json(library.to_str(), source, Companions())

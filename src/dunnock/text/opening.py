@@ -60,7 +60,7 @@ def open_tokenizer(named: object, model_size: int) -> Tokenizer:
 def read_tokenizer(path: Path, model_size: int = 0) -> Tokenizer:
     """`model_size` decides between readings where a file has several."""
     path = vocabulary_of(path) or path
-    match path.suffix.lower():
+    match path.suffix.lower() or _suffix_by_content(path):
         case ".json":
             return _from_json(path, model_size)
         case ".model":
@@ -76,6 +76,10 @@ def read_tokenizer(path: Path, model_size: int = 0) -> Tokenizer:
         "table), .model (SentencePiece, minbpe), .bin (llama2.c), .pkl or .pt (tiktoken, or a "
         "table) or .txt (a list of tokens, or the training text of a character model)."
     )
+
+
+def _suffix_by_content(path: Path) -> str:
+    return {b"{": ".json", b"\x80": ".pkl"}.get(read_bytes(path)[:1], "")
 
 
 def tokenizers_inside(extras: Mapping[str, object], source: str) -> Iterator[Tokenizer]:
@@ -142,11 +146,22 @@ def _from_text(path: Path, model_size: int) -> Tokenizer:
     return from_text(read_text(path, "utf-8"), str(path), model_size)
 
 
+def _merges_in(content: Any) -> Any:
+    entries = content.items() if isinstance(content, dict) else ()
+    named = (value for key, value in entries if "merge" in plain_name(key))
+    return next((each for each in named if isinstance(each, list | tuple | dict)), None)
+
+
 def _from_data(content: Any, path: Path, model_size: int) -> Tokenizer:
     if content in _GPT2_ENCODINGS:  # tiktoken pickles its own encodings by name
         return open_tokenizer(GPT2, 0)
     if isinstance(content, dict) and "mergeable_ranks" in content:
         return RanksTokenizer(content, str(path))
+    if merges := _merges_in(content):
+        from dunnock.text.byte_merges import from_byte_merges
+
+        if tokenizer := from_byte_merges(content, merges, str(path)):
+            return tokenizer
     if not (tables := tables_in(content, path.stem, may_be_bare=True)):
         raise NoVocabularyError(
             f"{path} holds neither a tokenizer nor a table of text and whole-number ids, such as "

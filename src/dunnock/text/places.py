@@ -1,5 +1,6 @@
 """The names that projects give their tokenizers' files, and the folders that they keep them in."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ _NAMES = [
         r"(.*meta|metadata|config)\.(json|pkl|pickle)",
         r"(.*vocab(ulary)?|tokens|chars)\.txt",
         r"input\.txt",
+        r"[^.]*tokeni[sz]er",
     )
 ]
 # Not every name with such a word in it: a folder above a checkpoint also holds other projects.
@@ -30,6 +32,11 @@ _FOLDERS = re.compile(
 )
 _LARGEST_BYTES = 1 << 25  # what is larger is training data
 _MOST_FOLDERS = 50
+_PLAINLY_NAMED = re.compile(r"(?!.*(config|tokens|tokeni[sz]ed)).*(tok|bpe|vocab).*|.*\.model")
+_PROJECT_MARKS = (".git", "pyproject.toml", "setup.py", "requirements.txt", "README.md")
+_NOT_THE_MODELS = re.compile(r"tests?|fixtures|docs?|v?env|nodemodules|sitepackages|pycache|wandb")
+_LEVELS = 3  # from the code up to its project's top, and from there down
+_MOST_PROJECT_FOLDERS = 200
 _PAIRS = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"))
 
 
@@ -50,13 +57,44 @@ def tokenizer_files(folder: Path) -> list[Path]:
 def tokenizer_folders(folder: Path) -> Iterator[Path]:
     """The folder, those in it that are named as `tokenizer` or `data` are, and those in them."""
     yield folder
-    if folder in (folder.parent, Path(os.path.expanduser("~"))):  # these are no project's
+    if _is_no_projects(folder):
         return
     for name in _listing(folder):
         if _FOLDERS.fullmatch(plain_name(name)) and os.path.isdir(inner := folder / name):
             yield inner
             deeper = [inner / each for each in _listing(inner) if "." not in each]
             yield from filter(os.path.isdir, deeper[:_MOST_FOLDERS])
+
+
+def is_plainly_named(path: Path) -> bool:
+    """Unlike a `meta.json` or an `input.txt`, which may be anything."""
+    return bool(_PLAINLY_NAMED.fullmatch(plain_name(path.name)))
+
+
+def project_of(code_folder: Path) -> Path:
+    """The top of the project that this code is part of."""
+    for folder in (code_folder, *code_folder.parents[:_LEVELS]):
+        if _is_no_projects(folder):
+            break
+        if folder == Path.cwd() or any(os.path.exists(folder / each) for each in _PROJECT_MARKS):
+            return folder
+    return code_folder
+
+
+def files_anywhere_in(project: Path) -> Iterator[Path]:
+    """Its plainly named tokenizers, the shallowest first."""
+    folders = [] if _is_no_projects(project) else [project]
+    for folder in itertools.islice(folders, _MOST_PROJECT_FOLDERS):  # the list grows meanwhile
+        yield from filter(is_plainly_named, tokenizer_files(folder))
+        if len(folder.parts) - len(project.parts) < _LEVELS:
+            names = [n for n in _listing(folder) if not _NOT_THE_MODELS.fullmatch(plain_name(n))]
+            inner = filter(os.path.isdir, (folder / name for name in names))
+            # A repository inside it is another project.
+            folders += [each for each in inner if not os.path.exists(each / ".git")]
+
+
+def _is_no_projects(folder: Path) -> bool:
+    return folder in (folder.parent, Path(os.path.expanduser("~")))
 
 
 def _listing(folder: Path) -> list[str]:
