@@ -173,6 +173,14 @@ def test_a_spelling_of_routing(layer):
     assert checked.kinds["Linear"] <= 3  # the router, and a shared expert
 
 
+def test_experts_in_a_branch_that_the_logits_ignore():
+    def layer(m, x):
+        m.further = by_sparse_gates(m, x + x.roll(-1, 1))
+        return x.tanh()
+
+    assert not Checked(layer).kinds["Linear"]
+
+
 def test_experts_of_different_kinds_all_run_and_are_still_right():
     def layer(m, x):
         (shares, chosen), result = routed(m, x), torch.zeros_like(x)

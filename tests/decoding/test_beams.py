@@ -140,6 +140,13 @@ def test_under_a_constraint_it_is_brute_force_over_the_language(tiny):
     assert_are(found, sorted(((x, total(x)) for x in language), key=lambda each: -each[1]))
 
 
+def test_other_spellings_of_a_text_do_not_crowd_out_the_rest(tmp_path, gpt2_folder):
+    a, b, ab, c, d = 64, 65, 397, 66, 67
+    steps = {None: {ab: 0, a: -0.1, c: -5}, a: {b: 0}, c: {d: 0}}
+    model = dunnock.load(save_chain(tmp_path, steps, 50257), gpt2_folder)
+    assert [each.text for each in model.candidates("?", beams=2, regex="ab|cd")] == ["ab", "cd"]
+
+
 def test_each_beam_has_its_own_penalties(tiny):
     for each in tiny.candidates([A], beams=6, max_tokens=9, no_repeat_ngram=2, ban_tokens=OTHERS):
         pairs = list(itertools.pairwise([A, *each.tokens]))

@@ -26,6 +26,9 @@ QA = {"temperature": 0.7, "top_p": 0.95, "top_k": 0}
         (REGEX, {"drugs": {"A": 0.1}}, {"beams": 1, "temperature": 0}),
         (REGEX, {"rank": "mbr"}, {"beams": 1, "samples": 10, "temperature": 0.8}),
         ({}, {"utility": "exact", "samples": 3}, {"rank": "mbr", "samples": 3}),
+        (QA, {"order": ["min_p"], "min_p": 0.1}, {"top_p": 1, "temperature": 1}),
+        ({}, {"order": ["temperature"]}, {"top_k": 0, "temperature": 0.8}),
+        ({}, {"order": "llama.cpp"}, {"top_k": 50}),
         ({}, {"rank": "mbr", "beams": 4}, {"samples": 1}),
     ],
 )
@@ -59,6 +62,7 @@ def test_options_that_conflict_name_each_other(given):
     ("name", "value", "needs"),
     [
         ("mirostat_tau", 3, "mirostat"),
+        ("muse_start", 0.5, "muse_ramp"),
         ("dry_base", 2, "dry"),
         ("penalty_window", 64, "repetition_penalty"),
         ("length_penalty", 1, "beams"),

@@ -98,3 +98,11 @@ def test_a_hash_with_large_multipliers_runs_natively_and_from_a_file(tmp_path):
     np.testing.assert_allclose(run_plan(stored, ids), expected, atol=1e-4)
     model = dunnock.load(module, Numbers(), backend="native")
     np.testing.assert_allclose(model.logits(ids), expected, atol=1e-4)
+
+
+def test_a_head_that_is_padded_beyond_the_embedding():
+    module = Net(skips_padding).eval()
+    module.head = nn.Linear(8, ROWS + 60)
+    model = dunnock.load(module, Numbers(), backend="native")
+    expected = module(torch.tensor([[1, 2]]))[0, :, :ROWS].detach()
+    np.testing.assert_allclose(model.logits([1, 2]), expected, atol=1e-4)

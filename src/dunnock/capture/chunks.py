@@ -7,20 +7,13 @@ from typing import Any
 
 import torch
 
+from dunnock.usercode.chunks import lengths_named
+
 _CHUNK_LENGTH = re.compile(r"_?chunk(_?(size|len|length))?", re.IGNORECASE)
 
 
 def chunk_lengths(module: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
-    """Where they are kept: on its parts, and on the settings that those hold."""
-    parts = [vars(part) for part in module.modules()]
-    held = [getattr(each, "__dict__", each) for part in parts for each in part.values()]
-    holders = {id(each): each for each in parts + held if isinstance(each, dict)}
-    return [
-        (holder, name)
-        for holder in holders.values()
-        for name, value in holder.items()
-        if type(value) is int and value > 1 and _CHUNK_LENGTH.fullmatch(str(name))
-    ]
+    return lengths_named(module, _CHUNK_LENGTH)
 
 
 @contextlib.contextmanager

@@ -253,7 +253,10 @@ class _Recorder(_Mode):
         site = current_site("reading a tensor's value")
         if not is_harmless(site, tensor.is_floating_point()):
             reason = "in Python lets the tokens steer the code"
-            self._trace.refusal = self._trace.refusal or Refusal(reason, Site(*site))
+            refusal = Refusal(reason, site)
+            earlier = self._trace.refusal_in(self.shadows.read(tensor).position) or refusal
+            is_apart = earlier.where != refusal.where and not earlier.leak
+            self._trace.refusal = self._trace.refusal or (earlier if is_apart else refusal)
 
 
 def _is_whole(name: str) -> bool:

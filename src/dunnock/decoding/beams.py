@@ -2,6 +2,7 @@
 
 import heapq
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from dunnock.decoding.continuation import likeliest
@@ -34,13 +35,23 @@ class _Extension(NamedTuple):
     parent: _Beam
 
 
+def _kept(result: Scored) -> list[TokenLogprob]:
+    path = result.hypothesis.path()
+    return [each.last for each in path[: len(path) - result.has_stop_token] if each.last]
+
+
+def _text_of(speaker: Speaker, task: Task, result: Scored) -> str:
+    reading = Reading(speaker.tokenizer, task)
+    return reading.push([each.token for each in _kept(result)]) + reading.finish()
+
+
 class BeamSearch(Decoding):
     def __init__(self, speaker: Speaker, task: Task) -> None:
         super().__init__(speaker, task)
         self._width = task.options.beams
         # Enough that a full set of beams is left if each one's stop tokens are all among the best.
         self._considered = self._width * (1 + max(len(task.stop_tokens), 1))
-        self._finished = Finished(task.options, self._limit)
+        self._finished = Finished(task.options, self._limit, partial(_text_of, speaker, task))
         self._live = [Hypothesis()]
         self._reason: FinishReason = "cancelled" if self._limit else self._reason_at_limit
         self._dead_end: DunnockError | None = None
@@ -159,13 +170,10 @@ class BeamSearch(Decoding):
         self._completions = list(by_text.values())
 
     def _completion(self, result: Scored, reason: FinishReason) -> Completion:
-        task, path = self._task, result.hypothesis.path()
-        kept = [each.last for each in path[: len(path) - result.has_stop_token] if each.last]
-        tokens = [each.token for each in kept]
-        reading = Reading(self._speaker.tokenizer, task)
+        task, path, kept = self._task, result.hypothesis.path(), _kept(result)
         return Completion(
-            reading.push(tokens) + reading.finish(),
-            tokens,
+            _text_of(self._speaker, task, result),
+            [each.token for each in kept],
             list(task.prompt),
             reason,
             task.seed,

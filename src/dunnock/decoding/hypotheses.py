@@ -1,7 +1,6 @@
 """The texts of a beam search, which share their beginnings, and the best that have finished."""
 
-import bisect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dunnock.decoding.results import Step, TokenLogprob
@@ -45,8 +44,9 @@ class Scored(NamedTuple):
 
 
 class Finished:
-    def __init__(self, options: Options, limit: int) -> None:
+    def __init__(self, options: Options, limit: int, text_of: Callable[[Scored], str]) -> None:
         self._options = options
+        self._text_of = text_of
         self._limit = limit
         self._is_safe = options.beam_stop == "safe"
         self._room = options.beams * (1 if self._is_safe else _MOST_KEPT_PER_BEAM)
@@ -57,6 +57,8 @@ class Finished:
             or min(options.frequency_penalty, options.presence_penalty) < 0
             or max((options.logit_bias or {}).values(), default=0) > 0
         )
+        self._by_text: dict[str, Scored] = {}
+        self._count = 0  # of all that have finished
         self.best: list[Scored] = []  # best first
 
     def scored(self, hypothesis: Hypothesis, *, has_stop_token: bool = False) -> Scored:
@@ -65,12 +67,20 @@ class Finished:
 
     def add(self, hypothesis: Hypothesis, *, has_stop_token: bool) -> None:
         entry = self.scored(hypothesis, has_stop_token=has_stop_token)
-        bisect.insort(self.best, entry, key=lambda each: -each.score)
-        del self.best[self._room :]
+        self._count += 1
+        if len(self.best) == self._room and entry.score <= self.best[-1].score:
+            return
+        # Other spellings of one text must not crowd out the other texts.
+        text = self._text_of(entry)
+        if text not in self._by_text or entry.score > self._by_text[text].score:
+            self._by_text[text] = entry
+            in_order = sorted(self._by_text.items(), key=lambda each: -each[1].score)
+            self._by_text = dict(in_order[: self._room])
+            self.best = list(self._by_text.values())
 
     def outdo(self, live: Hypothesis) -> bool:
         """Whether the search may stop, if this is the best text that is still growing."""
-        if len(self.best) < self._options.beams:
+        if (len(self.best) if self._is_safe else self._count) < self._options.beams:
             return False
         if not self._is_safe:
             return self.best[0].score > self.scored(live).score

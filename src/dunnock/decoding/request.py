@@ -55,7 +55,10 @@ class Request:
     def result(self) -> Completion:
         """The best candidate. Unless they are ranked, it is the one with the highest score."""
         candidates = self.candidates()
-        return candidates[0] if self._is_ranked else max(candidates, key=lambda each: each.score)
+        if self._is_ranked:
+            return candidates[0]
+        begun = [each for each in candidates if each.tokens or each.finish_reason != "cancelled"]
+        return max(begun or candidates, key=lambda each: each.score)
 
     def candidates(self) -> list[Completion]:
         """Samples in order. Beams, and anything that is ranked, come best first."""

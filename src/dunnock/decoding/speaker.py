@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from dunnock.decoding.sampler import Pipeline
 from dunnock.engine import Scheduler
 from dunnock.errors import DunnockError, shown
 from dunnock.notices import notice
-from dunnock.options import SEEDS, Options, resolve
+from dunnock.options import SEEDS, Options, checked_options, resolve
 from dunnock.text import Template, Tokenizer
 from dunnock.text.chat import ChatFormat, chat_format, checked_messages
 from dunnock.text.streams import shared_length
@@ -70,13 +71,15 @@ class Speaker:
         if options.ignore_eos:
             stops = frozenset()
         bans = [n for n in self._ids_of("ban_tokens", options.ban_tokens) if n < self.vocabulary]
+        bias = self._bias(options.logit_bias or {})
+        bans += [token for token, amount in bias.items() if amount == -math.inf]
         pipeline = Pipeline(
             self.isa,
             options,
             self.tokenizer,
             vocabulary=self.vocabulary,
             bans=bans,
-            bias=self._bias(options.logit_bias or {}),
+            bias=bias,
             stop_tokens=stops,
         )
         constraint, doses = self._constraint(options, stops, bans), self._doses(options)
@@ -154,6 +157,8 @@ class Speaker:
             "stop": (*self.defaults.get("stop", ()), *form.stop),
         }
         speaker = dataclasses.replace(self, defaults={**self.defaults, **ends})
+        if stops := checked_options(given).get("stop"):  # a turn still ends where it ends
+            given = {**given, "stop": (*stops, *form.stop)}
         (task,) = speaker.tasks([self._known(form.encode(checked))], given)
         return dataclasses.replace(task, text=lambda: checked[-1]["content"])
 

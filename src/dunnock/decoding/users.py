@@ -11,7 +11,9 @@ def called(option_name: str, function: Callable[..., Any], *arguments: object) -
     """What the function returns. Whatever it raises becomes the cause of a `DunnockError`."""
     try:
         return function(*arguments)
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         raise DunnockError(
             f"In {option_name}, {name_of(function)} failed with {failure(error)}"
         ) from error

@@ -121,6 +121,7 @@ class Scheduler:
         self._cancelled: deque[Job] = deque()
         self._running: dict[Job, _Running] = {}
         self._driving = threading.Lock()
+        self._driver: int | None = None  # the thread that is in a step
         self._stepped = threading.Condition()
         self._watchers = 0
 
@@ -173,7 +174,12 @@ class Scheduler:
         """Runs steps, or watches another thread run them, until the condition holds."""
         if until():
             return
-        driving = self._driving
+        driving, thread = self._driving, threading.get_ident()
+        if self._driver == thread:
+            raise DunnockError(
+                "A processor cannot use the model that is calling it, which is in the middle of a "
+                "step. Load the model a second time for that."
+            )
         with DeferredInterrupt() as interrupt:
             while not until():
                 # Locks are not fair, so queueing on this one could outlast our own job.
@@ -182,7 +188,11 @@ class Scheduler:
                 else:
                     try:
                         with driving:
-                            self._step()
+                            self._driver = thread
+                            try:
+                                self._step()
+                            finally:
+                                self._driver = None
                     finally:
                         if self._watchers:
                             self._wake_watchers()

@@ -16,13 +16,14 @@ from dunnock.options.kinds import (
     Token,
     checked,
 )
-from dunnock.options.resolving import TRUNCATIONS, is_on, resolve
+from dunnock.options.resolving import ORDER_PRESET, TRUNCATIONS, is_on, resolve
 from dunnock.options.table import FIELDS, MOST_BEAMS, MOST_SAMPLES, SEEDS, Options, checked_options
 
 __all__ = [
     "FIELDS",
     "MOST_BEAMS",
     "MOST_SAMPLES",
+    "ORDER_PRESET",
     "SEEDS",
     "TRUNCATIONS",
     "Bias",

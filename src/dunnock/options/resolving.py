@@ -12,8 +12,9 @@ TRUNCATIONS = (
     *("top_n_sigma", "epsilon_cutoff", "eta_cutoff", "xtc"),
 )
 # Each of these is pointless unless tokens are drawn.
-_OF_A_DRAW = (*TRUNCATIONS, "smoothing", "dynatemp", "muse", "mirostat", "samples")
+_OF_A_DRAW = (*TRUNCATIONS, "smoothing", "dynatemp", "muse", "muse_start", "mirostat", "samples")
 _MBR_SAMPLES = 10
+ORDER_PRESET = "llama.cpp"
 
 _CONFLICTS = [
     *(("beams", name) for name in ("temperature", "drugs", *_OF_A_DRAW)),
@@ -30,6 +31,8 @@ _NEEDS = {
         for name in FIELDS
         if name.startswith(f"{method}_")
     },
+    "muse_start": ("muse_ramp",),
+    "muse_ramp": ("muse", "muse_start"),
     "penalty_window": _PENALTIES,
     **dict.fromkeys(("length_penalty", "length_norm", "beam_stop"), ("beams",)),
 }
@@ -75,6 +78,10 @@ def _giving_way(
         del defaults["temperature"]
     if draws or "temperature" in chosen:
         defaults.pop("beams", None)
+    if (order := chosen.get("order")) and order != (ORDER_PRESET,):
+        defaults |= {name: _OFF[name] for name in TRUNCATIONS if name not in order}
+        if "temperature" not in order and defaults.get("temperature") != 0:
+            defaults["temperature"] = 1.0
     return defaults
 
 

@@ -29,6 +29,7 @@ class Reading:
     all_positions: bool
     head: Callable[[torch.Tensor], torch.Tensor] | None = None
     note: str | None = None
+    rows: int | None = None  # that are kept, if the head is padded beyond the embedding
 
     def of(self, result: Any) -> torch.Tensor:
         found: torch.Tensor = follow(result, self.path)
@@ -36,7 +37,7 @@ class Reading:
             found = found.reshape(self.width, -1).t()
         found = found.reshape(-1, self.width)
         found = found if self.all_positions else found[-1:]
-        return self.head(found) if self.head else found
+        return (self.head(found) if self.head else found)[:, : self.rows]
 
 
 @dataclass(frozen=True)
@@ -170,8 +171,10 @@ class Prober:
             if self._is_vocabulary(reading.width):
                 rows = reading.of(result)
                 if (rows >= 0).all() and agree(rows.sum(-1), torch.ones(len(rows))):
-                    return replace(reading, head=torch.log)
-                return reading
+                    reading = replace(reading, head=torch.log)
+                sizes = [len(table) for table in self._tables]
+                is_padded = sizes and max(sizes) < reading.width
+                return replace(reading, rows=sizes[0]) if is_padded else reading
         headed = (self._with_head(reading) for reading in found)
         return next(filter(None, headed), None)
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -13,18 +14,24 @@ _USUAL = (4, 8, 16, 32, 64, 128, 256)
 _LONGEST = 512
 
 
-def stated_chunks(module: torch.nn.Module) -> list[int]:
-    """What its parts, or the settings that they hold, call a chunk's length."""
+def lengths_named(
+    module: torch.nn.Module, name: re.Pattern[str]
+) -> list[tuple[dict[str, Any], str]]:
+    """Where its parts, or the settings that they hold, keep a whole number above 1 so named."""
     parts = [vars(part) for part in module.modules()]
     held = [getattr(each, "__dict__", each) for part in parts for each in part.values()]
-    lengths = {
-        value
-        for holder in parts + held
-        if isinstance(holder, dict)
-        for name, value in holder.items()
-        if type(value) is int and 1 < value <= _LONGEST and _CHUNK_LENGTH.fullmatch(str(name))
-    }
-    return sorted(lengths)
+    holders = {id(each): each for each in parts + held if isinstance(each, dict)}
+    return [
+        (holder, key)
+        for holder in holders.values()
+        for key, value in holder.items()
+        if type(value) is int and value > 1 and name.fullmatch(str(key))
+    ]
+
+
+def stated_chunks(module: torch.nn.Module) -> list[int]:
+    lengths = {holder[key] for holder, key in lengths_named(module, _CHUNK_LENGTH)}
+    return sorted(each for each in lengths if each <= _LONGEST)
 
 
 def required_chunk(prober: Prober, way: Way, context: int | None) -> int | None:

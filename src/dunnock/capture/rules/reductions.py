@@ -46,7 +46,10 @@ def _along(op: Call, x: torch.Tensor, dim: int, length: int, build: Build, key: 
 def _counted(op: Call, x: torch.Tensor, dim: Dims = None, keepdim: bool = False, **_: Any) -> Any:
     if x.is_floating_point() or (routed := op.trace.routing) is None:
         return NotImplemented
-    if time_axis(op.trace, op.shadows.read(x).position) not in _axes(x, dim):
+    position = op.shadows.read(x).position
+    # Experts may also serve a refused branch, such as a head that predicts further tokens.
+    is_aside = op.trace.refusal_in(position) is not None and len(_axes(x, dim)) == x.ndim
+    if time_axis(op.trace, position) not in _axes(x, dim) and not is_aside:
         return NotImplemented
     counts = torch.ones(x.shape, dtype=torch.long).sum(dim, keepdim)
     if counts.numel() == routed.experts:

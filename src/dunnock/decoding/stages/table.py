@@ -13,7 +13,7 @@ from dunnock.decoding.stages.processors import Processors
 from dunnock.decoding.stages.stage import Function, Stateful
 from dunnock.errors import DunnockError, shown, suggestion
 from dunnock.notices import notice
-from dunnock.options import Options, is_on
+from dunnock.options import ORDER_PRESET, Options, is_on
 
 
 class Entry(NamedTuple):
@@ -34,7 +34,7 @@ STAGES = {
     "processors": Entry(Processors, needs_draw=False),
     "top_n_sigma": Entry(truncation.top_n_sigma),
     "temperature": Entry(shaping.temperature, switches=("dynatemp", "temperature")),
-    "muse": Entry(shaping.muse),
+    "muse": Entry(shaping.muse, switches=("muse", "muse_start")),
     "smoothing": Entry(shaping.smoothing),
     "top_k": Entry(truncation.top_k),
     "tail_free": Entry(truncation.tail_free),
@@ -47,7 +47,6 @@ STAGES = {
     "mirostat": Entry(Mirostat),
 }
 
-_PRESET = "llama.cpp"
 # These never change which token is best, and are often on by default, so greedy says nothing.
 _USUAL = ("temperature", "top_k", "top_p", "min_p")
 
@@ -83,16 +82,16 @@ def _set(name: str, options: Options) -> list[str]:
 
 
 def _order(names: Sequence[str]) -> list[str]:
-    if list(names) == [_PRESET]:
+    if list(names) == [ORDER_PRESET]:
         order = _moved(list(STAGES), ["typical_p"], before="top_p")
         return _moved(order, ["temperature", "muse", "smoothing"], before="mirostat")
     for index, name in enumerate(names):
-        if name == _PRESET:
-            raise DunnockError(f"In order, {_PRESET} is a whole order. Give it alone.")
+        if name == ORDER_PRESET:
+            raise DunnockError(f"In order, {ORDER_PRESET} is a whole order. Give it alone.")
         if name not in STAGES:
             raise DunnockError(
                 f"In order, {shown(name)} is not a stage.{_hint(name)} "
-                f"The stages are {', '.join(STAGES)}, and the preset is {_PRESET}."
+                f"The stages are {', '.join(STAGES)}, and the preset is {ORDER_PRESET}."
             )
         if name in names[:index]:
             raise DunnockError(f"order has {name} twice. Give each stage once.")
@@ -109,4 +108,4 @@ def _hint(unknown: str) -> str:
     for name, entry in STAGES.items():
         if unknown in entry.switches:
             return f" It is part of {name}."
-    return suggestion(unknown, [*STAGES, _PRESET])
+    return suggestion(unknown, [*STAGES, ORDER_PRESET])
