@@ -8,6 +8,8 @@ namespace dunnock::DUNNOCK_ISA {
 
 template <class Codec>
 constexpr bool kIsInteger = sizeof(typename Codec::Input) < sizeof(float);
+template <class Codec>
+constexpr bool kIsPaired = __is_same(Codec, PairedCodec);
 
 // Panels that fit in one tile beside `rows` rows. Four registers must stay free for the operands,
 // and with sixteen registers a wide tile of integers needs a fifth.
@@ -79,8 +81,13 @@ __attribute__((noinline)) void multiply_codes(const Product& product, int panel,
                              rounded_code_floats<Codec>(view.columns));
   };
   Tile<Codec, kPanels, kRows> tile;
-  tile.for_each(
-      [&](int row, int, Ints& sum) { sum = splat(Codec::kOffset ? tail(row).initial_sum : 0); });
+  tile.for_each([&](int row, int vector, Ints& sum) {
+    sum = splat(Codec::kOffset || kIsPaired<Codec> ? tail(row).initial_sum : 0);
+    if constexpr (kIsPaired<Codec>) {
+      const char* corrections = view.weights + corrections_offset(view.columns);
+      sum = (Ints)((Bits)sum + read<Bits>(corrections + vector * sizeof(Bits)));
+    }
+  });
   tile.accumulate(view.weights, view.panel_stride, Codec::kStepBytes,
                   reinterpret_cast<const typename Codec::Input*>(view.input),
                   view.input_stride * (sizeof(float) / sizeof(typename Codec::Input)),
@@ -124,11 +131,12 @@ DUNNOCK_INLINE void multiply_one_row(const Product& product) {
 }
 
 template <class Codec>
-void multiply_with(const Product& product) {
-  if (product.rows == 1) return multiply_one_row<Codec>(product);
+void multiply_rows(const Product& product) {
+  constexpr int kMostRows = kIsPaired<Codec> ? kPairedTileRows : kTileRows;
+  constexpr auto panels_for = [](int rows) { return kIsPaired<Codec> ? 1 : panels_beside(rows); };
   // Even tiles: 16 rows run as 6 + 5 + 5, as a short last tile would waste its loads.
-  const int tiles = divide_up(product.rows, kTileRows);
-  const int panels_at_once = panels_beside(divide_up(product.rows, tiles));
+  const int tiles = divide_up(product.rows, kMostRows);
+  const int panels_at_once = panels_for(divide_up(product.rows, tiles));
 
   const bool single_pass = tiles == 1 && panels_at_once >= product.panel_count;
   Lookahead lookahead = lookahead_for(product, single_pass, tiles * product.panel_count);
@@ -138,8 +146,8 @@ void multiply_with(const Product& product) {
     const int first_panel = product.first_panel + done * product.spacing;
     for (int tile = 0, row = 0; tile < tiles; ++tile) {
       const int rows = tiles == 1 ? product.rows : divide_up(product.rows - row, tiles - tile);
-      with_constant<kTileRows>(rows, [&]<int kRows>(Constant<kRows>) {
-        with_constant<panels_beside(kRows)>(panels, [&]<int kPanels>(Constant<kPanels>) {
+      with_constant<kMostRows>(rows, [&]<int kRows>(Constant<kRows>) {
+        with_constant<panels_for(kRows)>(panels, [&]<int kPanels>(Constant<kPanels>) {
           multiply_tile<Codec, kPanels, kRows>(product, first_panel, row, lookahead);
         });
       });
@@ -148,7 +156,16 @@ void multiply_with(const Product& product) {
   }
 }
 
+template <class Codec>
+void multiply_with(const Product& product) {
+  product.rows == 1 ? multiply_one_row<Codec>(product) : multiply_rows<Codec>(product);
+}
+
 inline void multiply(const Product& product) {
+  if constexpr (kPairsProducts) {
+    if (product.format == Format::int8 && product.rows > 2)
+      return multiply_rows<PairedCodec>(product);
+  }
   if (product.format == Format::int8) return multiply_with<Int8Codec>(product);
   if (product.format == Format::ternary) return multiply_with<TernaryCodec>(product);
   with_float_codec(product.format, [&]<class Codec>(Codec) { multiply_with<Codec>(product); });

@@ -7,7 +7,7 @@ namespace dunnock::DUNNOCK_ISA {
 
 inline size_t panel_bytes(Format format, int columns) {
   constexpr size_t kScaleBytes = kPanelWidth * sizeof(float);
-  if (format == Format::int8) return Int8Codec::scales_offset(columns) + kScaleBytes;
+  if (format == Format::int8) return corrections_offset(columns) + kCorrectionBytes;
   if (format == Format::ternary) return TernaryCodec::scales_offset(columns) + kScaleBytes;
   return with_float_codec(
       format, [&]<class Codec>(Codec) { return static_cast<size_t>(columns) * Codec::kStepBytes; });
@@ -32,6 +32,10 @@ inline void pack_int8_panel(const int8_t* codes, const float* scales, int count,
     }
   }
   __builtin_memcpy(panel + Int8Codec::scales_offset(columns), scales, count * sizeof(float));
+  for (int row = 0; kPairsProducts && row < count; ++row) {
+    write(panel + corrections_offset(columns) + row * sizeof(int32_t),
+          pairing_correction(codes + row * width, width));
+  }
 }
 
 inline void pack_ternary_panel(const int8_t* trits, const float* scales, int count, int columns,

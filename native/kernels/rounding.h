@@ -5,7 +5,7 @@
 // activations alike, so products are unchanged. `dunnock/plan/weights.py` defines the same map.
 #pragma once
 
-#include "kernels/codecs.h"
+#include "kernels/pairing.h"
 
 namespace dunnock::DUNNOCK_ISA {
 
@@ -17,7 +17,7 @@ constexpr int kBlockVectors = kRotationBlock / kLanes;
 // What follows the codes of a row of rounded activations.
 struct RoundedTail {
   float scale;
-  int32_t initial_sum;  // cancels the offset of the stored weights
+  int32_t initial_sum;  // cancels the offset of the stored weights, or the pairs of activations
 };
 
 // 1/8 makes the 64 x 64 Hadamard matrix orthogonal.
@@ -125,7 +125,8 @@ inline float round_weights(Format format, const void* row, int columns, float* s
 
 // As many levels as the type holds, while a whole row's sum cannot overflow 32 bits.
 inline int activation_limit(int columns) {
-  constexpr int kLargestCode = (1 << (8 * sizeof(Activation) - 1)) - 1;
+  // A word leaves room for a weight, which pairing adds to it.
+  constexpr int kLargestCode = sizeof(Activation) == 1 ? INT8_MAX : INT16_MAX - 128;
   return smaller(kLargestCode, INT32_MAX / 128 / in_whole_blocks(columns));
 }
 
@@ -155,9 +156,12 @@ inline float copy_for_ternary(const float* row, int columns, float* padded) {
 inline void round_activations(Format format, const float* row, int columns, float* scratch,
                               float* rounded) {
   const auto round = [&]<class Codec>(Codec, float largest, int limit) {
-    write(rounded + rounded_code_floats<Codec>(columns),
-          round_row(scratch, in_whole_blocks(columns), largest, limit, Codec::kOffset,
-                    reinterpret_cast<typename Codec::Input*>(rounded)));
+    auto* codes = reinterpret_cast<typename Codec::Input*>(rounded);
+    const int count = in_whole_blocks(columns);
+    RoundedTail tail = round_row(scratch, count, largest, limit, Codec::kOffset, codes);
+    if (kPairsProducts && format == Format::int8)
+      tail.initial_sum = pairing_correction(codes, count);
+    write(rounded + rounded_code_floats<Codec>(columns), tail);
   };
   if (format == Format::ternary)
     return round(TernaryCodec{}, copy_for_ternary(row, columns, scratch), 127);

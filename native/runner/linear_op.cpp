@@ -10,8 +10,8 @@ namespace {
 
 // Rows are taken in blocks whose inputs stay in the second-level cache while the weights pass.
 constexpr int kBlockBytes = 192 << 10;
-constexpr int kBlockUnit = 6;  // a whole number of tiles
-constexpr int kLeastBlockRows = 8 * kBlockUnit;
+constexpr int kBlockUnit = 12;  // a whole number of tiles, of four rows or of six
+constexpr int kLeastBlockRows = 4 * kBlockUnit;
 
 class Linear : public BatchOp {
  public:

@@ -67,6 +67,17 @@ DUNNOCK_INLINE Ints dot(Ints codes, Ints activations, Ints sum) {
   return sum;
 }
 
+#ifdef DUNNOCK_PAIRS_PRODUCTS
+// (a + y)(b + x) in place of ax + by: one product, and two additions more.
+DUNNOCK_INLINE Ints dot_crossed(Ints a, Ints b, Ints x, Ints y, Ints sum) {
+  Ints left, right;
+  __asm__("vpaddw %6, %3, %1\n\tvpaddw %5, %4, %2\n\tvpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0"
+          : "+x"(sum), "=&x"(left), "=&x"(right)
+          : "x"(a), "x"(b), "x"(x), "x"(y));
+  return sum;
+}
+#endif
+
 DUNNOCK_INLINE Floats dot(Floats weights, Floats inputs, Floats sum) {
 #ifdef DUNNOCK_EMULATED
   sum = multiply_add(weights, inputs, sum);

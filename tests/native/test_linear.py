@@ -8,6 +8,7 @@ from dunnock.backends.native import NativeBackend
 from dunnock.backends.numpy import NumpyBackend
 from dunnock.plan.weights import Int8Rows, rotate, unrotate
 from dunnock.quantise.int8 import rounded
+from support.needs import runnable
 from support.plans import fed, run, stored_as
 
 FLOATS = ["float32", "float16", "bfloat16"]
@@ -105,6 +106,25 @@ def test_extreme_codes_neither_saturate_nor_overflow(isa, columns, rows):
     x = unrotate(signs.astype(np.float32), columns)
     exact = signs.astype(np.int64) @ codes.astype(np.int64).T
     np.testing.assert_allclose(run(plan.linear(fed(x), matrix), rows), exact, rtol=3e-7)
+
+
+@pytest.mark.parametrize("columns", [64, 512, 1408, 131072])
+def test_paired_products_change_no_bit(monkeypatch, columns):
+    random = np.random.default_rng(4)
+    signs = random.choice([-1, 1], size=(9, columns))
+    signs[0] = 1
+    ordinary = random.integers(-128, 128, size=(20, columns))
+    codes = np.concatenate([signs * 127, np.minimum(signs * -128, 127), ordinary]).astype(np.int8)
+    contents = Int8Rows(codes, np.ones(len(codes), np.float32), np.empty((len(codes), 0)))
+    matrix = plan.Int8(codes.shape, lambda start, stop: contents)
+    extreme = unrotate(signs.astype(np.float32), columns)
+    x = np.concatenate([extreme, -extreme, random.normal(size=(9, columns))], dtype=np.float32)
+
+    def products(instruction_set):
+        monkeypatch.setenv("DUNNOCK_ISA", runnable(instruction_set))
+        return np.concatenate([run(plan.linear(fed(x), matrix), rows) for rows in (1, 3, 5, 27)])
+
+    np.testing.assert_array_equal(products("avx2-zen2"), products("avx2"))
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
