@@ -115,8 +115,8 @@ def test_paired_products_change_no_bit(monkeypatch, columns):
     signs[0] = 1
     ordinary = random.integers(-128, 128, size=(20, columns))
     codes = np.concatenate([signs * 127, np.minimum(signs * -128, 127), ordinary]).astype(np.int8)
-    contents = Int8Rows(codes, np.ones(len(codes), np.float32), np.empty((len(codes), 0)))
-    matrix = plan.Int8(codes.shape, lambda start, stop: contents)
+    contents = codes, np.ones(len(codes), np.float32), np.empty((len(codes), 0))
+    matrix = plan.Int8(codes.shape, lambda *ends: Int8Rows(*(x[slice(*ends)] for x in contents)))
     extreme = unrotate(signs.astype(np.float32), columns)
     x = np.concatenate([extreme, -extreme, random.normal(size=(9, columns))], dtype=np.float32)
 
