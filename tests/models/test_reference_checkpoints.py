@@ -80,7 +80,7 @@ def test_greedy_text(case):
     if chat := expected.get("chat"):
         assert_gives(model.chat(chat["messages"], **GREEDY), chat)
     if requests := expected.get("requests"):
-        answers = model.batch([request["text"] for request in requests])
+        answers = model.batch([request["text"] for request in requests], beams=1)
         assert [each.text for each in answers] == [request["greedy"] for request in requests]
 
 
@@ -136,6 +136,9 @@ def test_greedy_text(case):
             {
                 "template": "{prompt}<sep>",
                 "temperature": 0,
+                "beams": 8,
+                "beam_stop": "heuristic",
+                "rank": "regex",
                 "max_tokens": 96,
                 "stop_tokens": (2,),
                 "ban_tokens": (0, 1),

@@ -71,3 +71,11 @@ def test_a_home_made_bpe(found, content):
 def test_an_unknown_format_is_named_with_an_adapter(found, content):
     with pytest.raises(DunnockError, match=r"(?s)code can read \S*my_tok.json.*def load"):
         found("prepare/my_tok.json", json.dumps(content).encode(), 258)
+
+
+def test_another_projects_tokenizer_does_not_rule_out_bytes(tmp_path):
+    (other := tmp_path / "my_tokenizer").mkdir()
+    (other / "vocab.json").write_text(json.dumps({"a": 0, "b": 1, "c": 2}))
+    (folder := tmp_path / "project/out").mkdir(parents=True)
+    tokenizer, _ = choose_tokenizer(None, folder / "net.pt", 256, ANY_PROJECT)
+    assert tokenizer.encode("a") == [97]

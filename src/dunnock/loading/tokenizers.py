@@ -104,7 +104,7 @@ class _Candidate(NamedTuple):
     meant: bool  # its place says that it is for this model
     expected: bool  # it is where the family keeps its own, so taking it is no assumption
     guessed: bool  # its name only hints at a tokenizer, so it may well be something else
-    is_far: bool = False  # it is only somewhere in the project, so a misfit says nothing
+    is_far: bool = False  # it may well be for another model, so a misfit says nothing
 
 
 def _usual_files(folder: Path) -> Iterator[Path]:
@@ -125,7 +125,8 @@ def _candidates(
         for folder in folders:
             for path in _usual_files(folder):
                 meant = path.parent == folders[0] and path.name in (*USUAL_NAMES, "vocab.json")
-                yield _Candidate(path, meant, expected=meant, guessed=True)
+                is_far = folder not in folders[:2] and path.parent != folder
+                yield _Candidate(path, meant, expected=meant, guessed=True, is_far=is_far)
     if code_folder:
         beside_code = filter(is_plainly_named, _usual_files(code_folder))
         for path in itertools.chain(beside_code, files_anywhere_in(project_of(code_folder))):
