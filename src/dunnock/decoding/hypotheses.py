@@ -1,6 +1,6 @@
 """The texts of a beam search, which share their beginnings, and the best that have finished."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from dunnock.decoding.results import Step, TokenLogprob
@@ -28,13 +28,11 @@ class Hypothesis:
 
     def path(self) -> list["Hypothesis"]:
         """From the one of a single token up to this one."""
-
-        def backwards(node: Hypothesis) -> Iterator[Hypothesis]:
-            while node.before:
-                yield node
-                node = node.before
-
-        return list(backwards(self))[::-1]
+        nodes, node = [], self
+        while node.before:
+            nodes.append(node)
+            node = node.before
+        return nodes[::-1]
 
 
 class Scored(NamedTuple):

@@ -45,10 +45,10 @@ class Decoding(ABC):
             each -= len(self.prompt) // PAGE_POSITIONS
         return pages_for(len(self.prompt)), each
 
-    def _prompt_feed(self, lease: Lease, *, reusable: bool = True) -> Feed:
+    def _prompt_feed(self, lease: Lease) -> Feed:
         if len(self.prompt) < len(self._task.prompt):
             self._note_overflow()
-        sequence = lease.start(two_way=len(self.prompt) * self._speaker.two_way, reusable=reusable)
+        sequence = lease.start(two_way=len(self.prompt) * self._speaker.two_way)
         if self._prompt_sequence is None:
             self._prompt_sequence, self._started = sequence, time.perf_counter()
         return Feed(sequence, self.prompt)

@@ -53,7 +53,8 @@ class Pipeline:
     ) -> None:
         # A bias of -inf is a ban, so no order can put it after a truncation that it would empty.
         finite = {token: amount for token, amount in bias.items() if amount > -math.inf}
-        self.unbanned = _all_but([*bans, *(bias.keys() - finite.keys())], vocabulary)
+        self.banned = [*bans, *(token for token in bias if token not in finite)]
+        self.unbanned = _all_but(self.banned, vocabulary)
         biased, biases = np.fromiter(finite, np.int32), np.fromiter(finite.values(), np.float64)
         self.isa = isa
         self.call = Call(options, tokenizer, vocabulary, stop_tokens, biased, biases)

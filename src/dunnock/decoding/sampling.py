@@ -79,13 +79,9 @@ class Sampling(Decoding):
         samples = self._task.options.samples
         while self._begun < samples and len(lanes) < self._most_lanes:
             continuation = self._begin()
-            if prompt is None and not continuation.finish_reason:
-                self._dose(continuation, feed := self._prompt_feed(lease, reusable=False))
-            elif (
-                prompt is None
-                or continuation.finish_reason
-                or (token := continuation.advance(prompt.outputs, prompt.row)) is None
-            ):
+            if prompt is None:
+                self._dose(continuation, feed := self._prompt_feed(lease))
+            elif (token := continuation.advance(prompt.outputs, prompt.row)) is None:
                 self._complete(continuation)
                 continue
             else:
@@ -117,9 +113,8 @@ class Sampling(Decoding):
     def _dose(self, continuation: Continuation, feed: Feed) -> None:
         assert self._task.doses is not None
         feed.sequence.keep_private()
-        if (
-            feed.noise is None or not feed.sequence.tokens
-        ):  # positions that begin again need new noise
+        # Positions that begin again need new noise.
+        if feed.noise is None or not feed.sequence.tokens:
             sample, epoch = continuation.sample, continuation.length
             feed.noise = self._task.doses.noise(self._task.seed, sample, epoch=epoch)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -71,18 +70,17 @@ class Speaker:
         if options.ignore_eos:
             stops = frozenset()
         bans = [n for n in self._ids_of("ban_tokens", options.ban_tokens) if n < self.vocabulary]
-        bias = self._bias(options.logit_bias or {})
-        bans += [token for token, amount in bias.items() if amount == -math.inf]
         pipeline = Pipeline(
             self.isa,
             options,
             self.tokenizer,
             vocabulary=self.vocabulary,
             bans=bans,
-            bias=bias,
+            bias=self._bias(options.logit_bias or {}),
             stop_tokens=stops,
         )
-        constraint, doses = self._constraint(options, stops, bans), self._doses(options)
+        constraint, doses = self._constraint(options, stops, pipeline.banned), self._doses(options)
+        avoided = {*stops, *pipeline.banned}
         tasks = []
         for index, prompt in enumerate(prompts):
             try:
@@ -93,9 +91,7 @@ class Speaker:
                     )
                 ids = self._or_start(self._prompt_ids(prompt, template))
                 self._check_length(ids, options)
-                fed, own = self._healed(
-                    ids, constraint and constraint.after(ids), options, {*stops, *bans}
-                )
+                fed, own = self._healed(ids, constraint and constraint.after(ids), options, avoided)
             except DunnockError as error:
                 where = f"Prompt {index} of the batch: " if len(prompts) > 1 else ""
                 raise DunnockError(f"{where}{error}") from error.__cause__

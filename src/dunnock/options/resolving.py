@@ -57,7 +57,7 @@ def resolve(given: Mapping[str, object], model_defaults: Mapping[str, Any]) -> O
                     f"{name}={shown(chosen[name])} and {other}={shown(chosen[other])} conflict. "
                     "Give only one of them."
                 )
-            if name in on and not (name == "dynatemp" and other == "temperature"):
+            if name in on:
                 defaults[other] = _OFF[other]
     if "dynatemp" in on:
         _check_dynatemp(chosen)
