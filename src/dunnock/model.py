@@ -47,7 +47,7 @@ def load(
         code: What defines the model: "model.py", "model.py:ClassOrFunction" or
             "package.module:ClassOrFunction". It is run.
         settings: Values that the files lack or get wrong, such as `{"context": 256}`.
-        bits: 8 narrows the weights at load. None or 0 runs them as stored.
+        bits: 8 or 4 narrows the weights. None or 0 runs them as stored.
         cache_mb: The limit of the key/value cache.
         backend: "native", "numpy" for the slow oracle, or "module" to run PyTorch code as it is.
             "auto" is native, and the module where that cannot be captured.

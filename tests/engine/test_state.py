@@ -13,7 +13,7 @@ import dunnock
 from dunnock import plan
 from dunnock.loading.assembly import started
 from dunnock.loading.identity import Found, Identity
-from dunnock.loading.running import checked_runtime
+from dunnock.loading.runtime import checked_runtime
 from dunnock.plan import Value, ops, passes
 from support.models import random_ids
 from support.plans import scan

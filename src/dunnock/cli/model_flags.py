@@ -56,7 +56,7 @@ def add_model_flags(parser: argparse.ArgumentParser, *, running: bool = True) ->
         "--compile", action="store_true", help="Not needed; accepted for old habits."
     )
     group.add_argument(
-        "--bits", metavar="N", type=int, help="8 narrows the weights; 0 runs them as stored."
+        "--bits", metavar="N", type=int, help="8 or 4 narrows the weights; 0 runs them as stored."
     )
     group.add_argument("--cache-mb", metavar="MB", type=float, help="The limit of the cache.")
     group.add_argument(

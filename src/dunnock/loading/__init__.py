@@ -3,7 +3,7 @@
 from dunnock.families.settings import LONGEST_CONTEXT
 from dunnock.loading.assembly import Loaded, assemble, prepare
 from dunnock.loading.info import ModelInfo
-from dunnock.loading.running import checked_runtime
+from dunnock.loading.runtime import checked_runtime
 from dunnock.loading.source import checked_source
 
 __all__ = [

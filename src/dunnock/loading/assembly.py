@@ -8,9 +8,11 @@ from dunnock.errors import DunnockError
 from dunnock.loading.finding import find, locate_weights
 from dunnock.loading.identity import Found
 from dunnock.loading.info import ModelInfo
+from dunnock.loading.narrowing import at_width
 from dunnock.loading.own_code import UncapturedError
 from dunnock.loading.packs import as_stored
-from dunnock.loading.running import Runtime, at_width, checked_runtime, new_speaker
+from dunnock.loading.running import new_speaker
+from dunnock.loading.runtime import Runtime, checked_runtime
 from dunnock.loading.source import Source, checked_source
 from dunnock.plan import Plan
 from dunnock.store import Stored

@@ -9,7 +9,7 @@ from dunnock.families import describe, is_known
 from dunnock.loading.identity import Found, identify
 from dunnock.loading.own_code import find_with_code
 from dunnock.loading.packs import open_pack
-from dunnock.loading.running import Runtime
+from dunnock.loading.runtime import Runtime
 from dunnock.loading.source import Source
 from dunnock.notices import notice
 from dunnock.plan import Plan

@@ -12,7 +12,7 @@ from dunnock.errors import DunnockError
 from dunnock.loading.identity import Found
 from dunnock.loading.nearby import configs_digest
 from dunnock.loading.packs import facts_of, info_of
-from dunnock.loading.running import Runtime
+from dunnock.loading.runtime import Runtime
 from dunnock.loading.source import Source
 from dunnock.loading.standing import Standing, identity_of, stand_up, tokenizer_for
 from dunnock.store import CaptureCache, Stored, can_store

@@ -1,90 +1,33 @@
-"""From a described model to one that runs: the back end, the width of the weights, the cache."""
+"""From a described model to one that runs: its program, its cache and its scheduler."""
 
 import contextlib
 import functools
-import random
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from dunnock.backends.protocol import Backend, PlanBackend
 from dunnock.decoding.speaker import Speaker
 from dunnock.engine import MOST_SEQUENCES, PagePool, Scheduler, SlotPool, pages_for
 from dunnock.engine.scheduler import Perturbed
-from dunnock.errors import DunnockError, shown
+from dunnock.errors import DunnockError
 from dunnock.isa import chosen_isa
 from dunnock.loading.identity import Found
-from dunnock.options import Choice, Integer, Number, checked
+from dunnock.loading.runtime import Runtime
 from dunnock.plan import Layout, Plan
-from dunnock.quantise import int8
 
 if TYPE_CHECKING:
     from dunnock.backends.module import ModuleBackend
 
-_BACKENDS = ("auto", "native", "numpy", "module")
-_MOST_THREADS = 1024
 _MEGABYTE = 1 << 20
 _DEFAULT_CACHE_MB = 2048
 _DEFAULT_IDLE_MB = 64  # of pages that are kept only in case a prompt repeats them
 _MOST_PAGES = 1 << 24
 _MOST_SLOTS = 2 * MOST_SEQUENCES  # each sequence of a step, and a prompt that waits to be forked
-_PROBE_TOKENS = 32
-
-
-@dataclass(frozen=True)
-class Runtime:
-    """What the user says of how a model is to run."""
-
-    choice: str  # of back end
-    backend: PlanBackend
-    threads: int | None
-    bits: int | None
-    cache_mb: float | None
-
-
-def checked_runtime(
-    backend: object,
-    threads: int | None = None,
-    bits: int | None = None,
-    cache_mb: float | None = None,
-) -> Runtime:
-    if bits not in (None, 0, 8):
-        raise DunnockError(f"bits must be 8, or 0 for the weights as stored, not {shown(bits)}.")
-    if cache_mb is not None:
-        cache_mb = checked("cache_mb", Number(0, above_least=True), cache_mb)
-    if threads is not None:
-        threads = checked("threads", Integer(1, _MOST_THREADS), threads)
-    choice = checked("backend", Choice(_BACKENDS), backend)
-    if choice == "module" and bits:
-        raise DunnockError(
-            "The module back end runs a module as it is, so it takes no bits. Drop one of the two."
-        )
-    return Runtime(choice, _new_backend(choice, threads), threads, bits, cache_mb)
-
-
-def _new_backend(choice: str, threads: int | None) -> PlanBackend:
-    if choice == "numpy":
-        if threads is not None:
-            raise DunnockError("threads does not apply to the NumPy back end. Drop one of the two.")
-        from dunnock.backends.numpy import NumpyBackend
-
-        return NumpyBackend()
-    from dunnock.backends.native import NativeBackend
-
-    return NativeBackend(threads)
-
-
-def at_width(found: Found, runtime: Runtime) -> Found:
-    if not runtime.bits or found.bits or not isinstance(found.body, Plan):
-        return found
-    with _memory_explained(found, "Free some"):
-        plan = _at_8_bits(found.body, runtime.backend, found.identity.info.context)
-    return Found(found.identity, plan, runtime.bits)
 
 
 def new_speaker(found: Found, runtime: Runtime) -> Speaker:
     identity, body, context = found.identity, found.body, found.identity.info.context
-    with _memory_explained(found, "Free some" if found.bits else "Free some, or use bits=8"):
+    with memory_explained(found, "Free some" if found.bits else "Free some, or use bits=8"):
         scheduler = new_scheduler(body, runtime.backend, context, runtime.cache_mb)
     if isinstance(body, Plan):
         kept = runtime.backend.detached(body)
@@ -110,25 +53,12 @@ def _perturbed(plan: Plan, backend: PlanBackend) -> Perturbed:
 
 
 @contextlib.contextmanager
-def _memory_explained(found: Found, advice: str) -> Iterator[None]:
+def memory_explained(found: Found, advice: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:
         file = found.identity.info.file
         raise DunnockError(f"There is not enough memory for {file}. {advice}.") from None
-
-
-def _at_8_bits(plan: Plan, backend: Backend, context: int) -> Plan:
-    """Random ids show the head's largest columns as well as real text does."""
-    generator = random.Random(0)
-    rows = plan.outputs["logits"].size
-    ids = [int(generator.random() * rows) for _ in range(min(_PROBE_TOKENS, context))]
-    body = int8.round_body(plan)
-    probe = int8.head_probe(body, ids)
-    pages = list(range(pages_for(len(ids))))
-    span = (list(range(len(ids))), 0, pages, len(ids), 0, 0)
-    cache = backend.new_cache(body.layout, len(pages), 1)
-    return int8.round_head(body, backend.run(backend.compile(probe), cache, [span]))
 
 
 def new_scheduler(

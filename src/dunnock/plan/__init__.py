@@ -19,13 +19,14 @@ from dunnock.plan.build import (
 )
 from dunnock.plan.functions import FUNCTIONS
 from dunnock.plan.graph import PAGE_POSITIONS, Channel, Layout, Plan, Value, apply, constant
-from dunnock.plan.weights import Floats, Int8, Matrix, Ternary
+from dunnock.plan.weights import Floats, Int4, Int8, Matrix, Ternary
 
 __all__ = [
     "FUNCTIONS",
     "PAGE_POSITIONS",
     "Channel",
     "Floats",
+    "Int4",
     "Int8",
     "Layout",
     "Matrix",

@@ -4,6 +4,7 @@ A matrix is `[rows, columns]`, that is `[outputs, inputs]`. It is read a few row
 back end packs it, so that loading never holds a second copy of a model.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 ROTATION_BLOCK = 64
+GROUP = 32  # 4-bit weights that share a scale
+MOST_INT4_COLUMNS = 1 << 14  # past this, a row's sum could overflow 32 bits
 _SIGN_FLIPS = 0x6A09E667F3BCC908  # as in native/kernels/rounding.h
 
 
@@ -71,6 +74,29 @@ class Int8:
     kept_dtype: np.dtype[Any] = np.dtype(np.float32)  # noqa: RUF009
 
 
+class Int4Rows(NamedTuple):
+    # [rows, half the columns in whole rotation blocks]. Each holds two codes plus 8, the earlier
+    # one in its low half.
+    nibbles: NDArray[np.uint8]
+    multipliers: NDArray[np.int8]  # [rows, groups], from -127 to 127
+    scales: NDArray[np.float32]  # [rows]
+    kept: NDArray[Any]  # [rows, kept columns]
+
+
+@dataclass(frozen=True, eq=False)
+class Int4:
+    """As `Int8`, but a weight is a code from -8 to 7, times its group's multiplier, times `scale`.
+
+    Whole multipliers keep a row's sum an integer. A product rounds its input to 8 bits, with one
+    scale per token.
+    """
+
+    shape: tuple[int, int]
+    read: Callable[[int, int], Int4Rows]
+    kept_columns: tuple[int, ...] = ()
+    kept_dtype: np.dtype[Any] = np.dtype(np.float32)  # noqa: RUF009
+
+
 @dataclass(frozen=True, eq=False)
 class Ternary:
     """BitNet's weights: `scale` times -1, 0 or 1, which `read` gives as int8.
@@ -84,7 +110,7 @@ class Ternary:
     scale: float
 
 
-Matrix = Floats | Int8 | Ternary
+Matrix = Floats | Int8 | Int4 | Ternary
 
 
 def _gone(*_: object) -> NoReturn:
@@ -106,7 +132,7 @@ def hollow(matrix: Matrix) -> Matrix:
         return Floats((_GoneRows(matrix.shape, matrix.dtype),))
     if isinstance(matrix, Ternary):
         return Ternary(matrix.shape, _gone, matrix.scale)
-    return Int8(matrix.shape, _gone, matrix.kept_columns, matrix.kept_dtype)
+    return dataclasses.replace(matrix, read=_gone)
 
 
 def in_whole_blocks(columns: int) -> int:

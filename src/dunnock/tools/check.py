@@ -11,7 +11,7 @@ from dunnock.loading import checked_runtime, checked_source
 from dunnock.loading.assembly import started
 from dunnock.loading.finding import find, locate_weights, needs_code
 from dunnock.loading.identity import Found
-from dunnock.loading.running import Runtime
+from dunnock.loading.runtime import Runtime
 from dunnock.loading.standing import Standing, stand_up
 from dunnock.model import Model
 from dunnock.notices import notice
