@@ -40,6 +40,12 @@ class Template:
         ]
 
     @property
+    def closing(self) -> list[int]:
+        """The special tokens after all text."""
+        last = itertools.takewhile(lambda part: isinstance(part, int), reversed(self._parts))
+        return [int(n) for n in last][::-1]
+
+    @property
     def is_continuation(self) -> bool:
         """Whether the model simply carries on from the prompt."""
         return list(itertools.dropwhile(lambda part: isinstance(part, int), self._parts)) == [
