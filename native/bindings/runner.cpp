@@ -14,6 +14,7 @@ namespace {
 
 using SpanTuple = std::tuple<std::vector<int32_t>, int, std::vector<int>, int, int, int>;
 using NoiseTuple = std::tuple<uint64_t, std::vector<float>>;
+using MaskArrays = std::vector<std::optional<InputArray<int32_t, 1>>>;
 
 std::vector<Span> as_spans(std::vector<SpanTuple>& tuples) {
   std::vector<Span> spans;
@@ -25,23 +26,30 @@ std::vector<Span> as_spans(std::vector<SpanTuple>& tuples) {
 }
 
 nb::dict run_spans(Runner& runner, NamedProgram& program, Cache& cache,
-                   const std::vector<Span>& spans) {
+                   const std::vector<Span>& spans, const MaskArrays& arrays) {
+  std::vector<Mask> masks(arrays.size());
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    if (!arrays[i]) continue;
+    masks[i].emplace(reinterpret_cast<const uint32_t*>(arrays[i]->data()), arrays[i]->size());
+  }
   std::vector<Output> outputs;
   {
     const WithoutGil released;
-    outputs = runner.run(program, cache, spans);
+    outputs = runner.run(program, cache, spans, masks);
   }
   nb::dict named;
   for (size_t i = 0; i < outputs.size(); ++i) named[program.names[i]] = std::move(outputs[i]);
   return named;
 }
 
-nb::dict run(Runner& runner, NamedProgram& program, Cache& cache, std::vector<SpanTuple> tuples) {
-  return run_spans(runner, program, cache, as_spans(tuples));
+nb::dict run(Runner& runner, NamedProgram& program, Cache& cache, std::vector<SpanTuple> tuples,
+             const MaskArrays& masks) {
+  return run_spans(runner, program, cache, as_spans(tuples), masks);
 }
 
 nb::dict run_noised(Runner& runner, NamedProgram& program, Cache& cache,
-                    std::vector<SpanTuple> tuples, std::vector<std::optional<NoiseTuple>> given) {
+                    std::vector<SpanTuple> tuples, std::vector<std::optional<NoiseTuple>> given,
+                    const MaskArrays& masks) {
   require(given.size() == tuples.size(), "each span needs a noise, or None");
   std::vector<Span> spans = as_spans(tuples);
   std::vector<Noise> noises(spans.size());
@@ -50,7 +58,7 @@ nb::dict run_noised(Runner& runner, NamedProgram& program, Cache& cache,
     std::tie(noises[i].key, noises[i].doses) = std::move(*given[i]);
     spans[i].noise = &noises[i];
   }
-  return run_spans(runner, program, cache, spans);
+  return run_spans(runner, program, cache, spans, masks);
 }
 
 // NumPy's array protocol. The array keeps the output alive.
@@ -95,8 +103,9 @@ void bind_runner(nb::module_& module) {
   nb::class_<Runner>(module, "Runner")
       .def("__init__", [](Runner* self, const Isa& isa,
                           int threads) { new (self) Runner(isa.kernels, threads); })
-      .def("run", run)
-      .def("run_noised", run_noised)
+      .def("run", run, "program"_a, "cache"_a, "step"_a, "masks"_a = nb::tuple())
+      .def("run_noised", run_noised, "program"_a, "cache"_a, "step"_a, "noises"_a,
+           "masks"_a = nb::tuple())
       .def("copy_page", &Runner::copy_page, nb::call_guard<WithoutGil>())
       .def("copy_slot", &Runner::copy_slot, nb::call_guard<WithoutGil>());
 }

@@ -53,7 +53,8 @@ Pool& Runner::pool() {
   return *pool_;
 }
 
-std::vector<Output> Runner::run(Program& program, Cache& cache, const std::vector<Span>& spans) {
+std::vector<Output> Runner::run(Program& program, Cache& cache, const std::vector<Span>& spans,
+                                std::span<const Mask> masks) {
   require(&program.kernels() == &kernels_, "the program was built for other kernels");
   require(program.layout() == cache.layout(), "the program was built for another cache layout");
   require(!program.has_ports(), "only a scan can run a body");
@@ -62,10 +63,12 @@ std::vector<Output> Runner::run(Program& program, Cache& cache, const std::vecto
   }
   const std::lock_guard lock(mutex_);
   const Rows rows(spans, cache);
+  require(masks.empty() || masks.size() == size_t(rows.count(true)),
+          "each wanted row needs a mask, or None");
   for (Workspace& scratch : scratch_) scratch.reserve(program.scratch_floats(rows.most_visible()));
 
   const size_t frame = program.frame_stride();
-  Step step = {kernels_, pool(), rows, {}, scratch_, body_frames_};
+  Step step = {kernels_, pool(), rows, {}, scratch_, body_frames_, masks};
   step.spaces = {{frames_.reserve(rows.count(false) * frame), frame}, {program.constants(), 0}};
   std::vector<Output> outputs;
   for (int width : program.widths()) {

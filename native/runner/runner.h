@@ -29,7 +29,8 @@ class Runner {
   Arena& arena() { return arena_; }
 
   // Each output has the wanted rows of each span in turn.
-  std::vector<Output> run(Program& program, Cache& cache, const std::vector<Span>& spans);
+  std::vector<Output> run(Program& program, Cache& cache, const std::vector<Span>& spans,
+                          std::span<const Mask> masks);
   void copy_page(Cache& cache, int source, int target);
   void copy_slot(Cache& cache, int source, int target);
 

@@ -4,6 +4,8 @@
 #include <atomic>
 #include <cstdint>
 #include <cstring>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "cache.h"
@@ -29,6 +31,9 @@ struct Span {
   int slot;                // of the sequence's state, if the program has any
   const Noise* noise = nullptr;
 };
+
+// What a constraint allows in one row: bit t % 32 of word t / 32 stands for token t.
+using Mask = std::optional<std::span<const uint32_t>>;
 
 struct Row {
   int32_t token, position;
@@ -91,6 +96,7 @@ struct Step {
   std::vector<Space> spaces;
   const std::vector<Workspace>& scratch;  // one per thread
   Workspace& body_frames;                 // for the scan in hand
+  std::span<const Mask> masks = {};       // one for each wanted row, or none at all
   // Tasks cannot throw, so an index out of range is reported here.
   std::atomic<bool> index_out_of_range{false};
 

@@ -277,6 +277,7 @@ class Runner:
         program: Program,
         cache: Cache,
         spans: Sequence[tuple[Sequence[int], int, Sequence[int], int, int, int]],
+        masks: Sequence[NDArray[np.int32] | None] = (),
         /,
     ) -> dict[str, Output]: ...
     def run_noised(
@@ -285,6 +286,7 @@ class Runner:
         cache: Cache,
         spans: Sequence[tuple[Sequence[int], int, Sequence[int], int, int, int]],
         noises: Sequence[tuple[int, Sequence[float]] | None],
+        masks: Sequence[NDArray[np.int32] | None] = (),
         /,
     ) -> dict[str, Output]: ...
     def copy_page(self, cache: Cache, source: int, target: int, /) -> None: ...

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dunnock.backends.protocol import Outputs, Span
+from dunnock.backends.protocol import Masks, Outputs, Span
 from dunnock.dtypes import to_float32
 from dunnock.plan import PAGE_POSITIONS, Channel, Floats, Layout, Matrix, Plan, Ternary, Value, ops
 from dunnock.plan.evaluate import evaluate, softmax
 from dunnock.plan.turning import Noise, turned
-from dunnock.plan.weights import rotate, unrotate
+from dunnock.plan.weights import GROUP, Int4, rotate, unrotate
 
 Array = NDArray[Any]
 
@@ -75,19 +75,27 @@ class NumpyBackend:
     def copy_slot(self, cache: Cache, source: int, target: int) -> None:
         cache.slots[target] = [state.copy() for state in cache.slots[source]]
 
-    def run(self, program: Plan, cache: Cache, step: list[Span]) -> Outputs:
-        return self.run_noised(program, cache, step, [None] * len(step))
+    def run(self, program: Plan, cache: Cache, step: list[Span], masks: Masks = ()) -> Outputs:
+        return self.run_noised(program, cache, step, [None] * len(step), masks)
 
     def run_noised(
-        self, program: Plan, cache: Cache, step: list[Span], noises: Sequence[Noise | None]
+        self,
+        program: Plan,
+        cache: Cache,
+        step: list[Span],
+        noises: Sequence[Noise | None],
+        masks: Masks = (),
     ) -> Outputs:
+        if masks and len(masks) != sum(wanted for _, _, _, wanted, *_ in step):
+            raise ValueError("each wanted row needs a mask, or None")
         if program.causal_only and any(two_way > 1 for *_, two_way, _ in step):
             raise ValueError("this plan cannot take a two-way prompt")
         wanted_rows = defaultdict(list)
         for span, noise in zip(step, noises, strict=True):
             tokens, _, _, wanted, *_ = span
+            own, masks = masks[:wanted], masks[wanted:]
             with np.errstate(all="ignore"):  # a NaN is reported where logits are read
-                outputs = self._outputs(program, cache, span, len(tokens), noise=noise)
+                outputs = self._outputs(program, cache, span, len(tokens), (), noise, own)
             for name, rows in outputs.items():
                 wanted_rows[name].append(rows.reshape(len(tokens), -1)[len(tokens) - wanted :])
         return {name: np.concatenate(rows) for name, rows in wanted_rows.items()}
@@ -100,6 +108,7 @@ class NumpyBackend:
         rows: int,
         ports: Sequence[Array] = (),
         noise: Noise | None = None,
+        masks: Masks = (),  # of the last rows
     ) -> dict[str, Array]:
         arrays: dict[Value, Array] = {}  # [rows, *shape]
         for value in plan.values:
@@ -110,6 +119,9 @@ class NumpyBackend:
             else:
                 operands = [arrays[each] for each in value.operands]
                 result = self._evaluate(value, operands, cache, span)
+                if isinstance(value.op, ops.Head) and value.op.exact:
+                    exact = self._weights[value.op.exact]
+                    result = _rescored(result, exact, value.op.bias, operands[0], masks)
             arrays[value] = np.broadcast_to(result, (rows, *value.shape))
         return {name: arrays[value] for name, value in plan.outputs.items()}
 
@@ -182,7 +194,12 @@ def _read_whole(matrix: Matrix) -> Weights:
         return to_float32(matrix.read(0, matrix.shape[0]))
     if isinstance(matrix, Ternary):
         return _Trits(matrix.read(0, matrix.shape[0]), matrix.scale)
-    codes, scales, kept = matrix.read(0, matrix.shape[0])
+    if isinstance(matrix, Int4):
+        nibbles, multipliers, scales, kept = matrix.read(0, matrix.shape[0])
+        codes = np.stack([nibbles & 15, nibbles >> 4], axis=2).reshape(len(nibbles), -1)
+        codes = (codes.astype(np.int16) - 8) * multipliers.repeat(GROUP, axis=1)
+    else:
+        codes, scales, kept = matrix.read(0, matrix.shape[0])
     return _Rounded(codes, scales, to_float32(kept), matrix.kept_columns)
 
 
@@ -210,6 +227,20 @@ def _product(weights: Weights, x: Array) -> Array:
     unit = np.maximum(np.abs(rest).max(axis=1, keepdims=True), 1e-30) / 127
     product = np.rint(rest / unit) @ weights.codes.T * unit * weights.scales
     return np.asarray(product + x[:, weights.kept_columns] @ weights.kept.T)
+
+
+def _rescored(rough: Array, exact: Weights, bias: Array | None, x: Array, masks: Masks) -> Array:
+    """A head's second pass. `masks` are those of the last rows."""
+    assert isinstance(exact, np.ndarray), "a second pass reads weights as stored"
+    logits = rough.copy()
+    for row, mask in enumerate([*[None] * (len(x) - len(masks)), *masks]):
+        order = np.argsort(-rough[row], kind="stable")
+        ids = order[: ops.RESCORED]
+        if mask is not None:
+            allowed = np.unpackbits(mask.view(np.uint8), count=len(order), bitorder="little")
+            ids = np.union1d(ids, order[allowed[order] == 1][: ops.RESCORED])
+        logits[row, ids] = exact[ids] @ x[row] + (0 if bias is None else bias[ids])
+    return logits
 
 
 def _through_cache(rows: Array, cache: Cache, channel: int, port: int, span: Span) -> Array:

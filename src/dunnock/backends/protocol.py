@@ -10,7 +10,17 @@ from dunnock import _native
 from dunnock.plan import PAGE_POSITIONS, Layout, Plan
 from dunnock.plan.turning import Noise, Site
 
-__all__ = ["PAGE_POSITIONS", "Backend", "Noise", "Outputs", "PlanBackend", "Site", "Span"]
+__all__ = [
+    "PAGE_POSITIONS",
+    "Allowed",
+    "Backend",
+    "Masks",
+    "Noise",
+    "Outputs",
+    "PlanBackend",
+    "Site",
+    "Span",
+]
 
 Span = tuple[list[int], int, list[int], int, int, int]
 """Consecutive tokens of one sequence: `(tokens, start, pages, wanted, two_way, slot)`.
@@ -19,6 +29,17 @@ Span = tuple[list[int], int, list[int], int, int, int]
 layout has no channels. The last `wanted` tokens give outputs. Positions below `two_way` all see
 each other. `slot` holds the sequence's state after `start` positions, and means nothing if the
 layout has no states. It is a bare tuple because one is made for every token that is generated.
+"""
+
+Allowed = NDArray[np.int32]
+"""Bit `t % 32` of word `t // 32` allows token `t`. Tokens past its end are not allowed."""
+
+Masks = Sequence[Allowed | None]
+"""For each wanted row of a step, span after span, what a constraint allows there, if any does.
+
+A mask removes nothing. It only guides a head that has exact weights (`ops.Head`), which rescores
+the row's best allowed tokens as well as its best of all. Both are chosen by the first pass's
+logits. Other ops, and heads within a scan, ignore it.
 """
 
 Outputs = Mapping[str, _native.Output | NDArray[np.float32]]
@@ -58,7 +79,16 @@ class PlanBackend(Backend, Protocol):
         Only this back end can compile it, or whatever a pass makes of it.
         """
 
+    def run(self, program: Any, cache: Any, step: list[Span], masks: Masks = (), /) -> Outputs:
+        """The engine gives masks only if the plan `rescores`, and some row has one."""
+
     def run_noised(
-        self, program: Any, cache: Any, step: list[Span], noises: Sequence[Noise | None], /
+        self,
+        program: Any,
+        cache: Any,
+        step: list[Span],
+        noises: Sequence[Noise | None],
+        masks: Masks = (),
+        /,
     ) -> Outputs:
         """As `run`, with the noise of each span. Without any, a `Turn` changes nothing."""

@@ -166,6 +166,11 @@ class Plan:
             for value in self.values
         )
 
+    @property
+    def rescores(self) -> bool:
+        """Whether a head takes a second pass, and so gains from knowing what a row allows."""
+        return any(isinstance(op := value.op, ops.Head) and op.exact for value in self.values)
+
     @functools.cached_property
     def layout(self) -> Layout:
         channels, states = [], []

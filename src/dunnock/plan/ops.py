@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dunnock.plan.functions import FUNCTIONS
-from dunnock.plan.weights import Matrix
+from dunnock.plan.weights import Floats, Matrix
 
 if TYPE_CHECKING:
     from dunnock.plan.graph import Plan
 
 Vector = NDArray[np.float32]
+
+RESCORED = 256  # logits of each row that a head with exact weights computes again
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +52,14 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class Head(Linear):
-    """The linear that scores the vocabulary. Quantisation treats it with more care."""
+    """The linear that scores the vocabulary. Quantisation treats it with more care.
+
+    With `exact`, the weights of which `matrix` is a rough copy, it takes a second pass. Each row's
+    best `RESCORED` logits, ties going to the lower id, are computed again from those weights and
+    the unrounded input. If the step says which tokens a row allows, so are the best of those.
+    """
+
+    exact: Floats | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -270,4 +279,6 @@ Op = (
 def matrices_of(op: Op) -> tuple[Matrix, ...]:
     if isinstance(op, Experts):
         return op.matrices
+    if isinstance(op, Head) and op.exact:
+        return op.matrix, op.exact
     return (op.matrix,) if isinstance(op, Linear | Lookup) else ()

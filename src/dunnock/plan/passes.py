@@ -11,6 +11,7 @@ from dunnock.plan.graph import Plan, Value, apply, constant
 from dunnock.plan.ops import (
     Constant,
     Experts,
+    Head,
     Instruction,
     Linear,
     Lookup,
@@ -182,7 +183,11 @@ def _inlined(outer: Value, absorbed: set[Value]) -> Value:
 def with_matrices(plan: Plan, replacements: Mapping[Matrix, Matrix]) -> Plan:
     def rule(_: Value, value: Value) -> Value:
         op = value.op
-        if isinstance(op, Linear):
+        if isinstance(op, Head) and op.exact:
+            exact = replacements[op.exact]
+            assert isinstance(exact, Floats), "a second pass reads weights as stored"
+            op = Head(replacements[op.matrix], op.bias, exact)
+        elif isinstance(op, Linear):
             op = type(op)(replacements[op.matrix], op.bias)
         elif isinstance(op, Lookup):
             op = Lookup(replacements[op.matrix])

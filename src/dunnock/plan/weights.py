@@ -4,7 +4,6 @@ A matrix is `[rows, columns]`, that is `[outputs, inputs]`. It is read a few row
 back end packs it, so that loading never holds a second copy of a model.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -132,7 +131,7 @@ def hollow(matrix: Matrix) -> Matrix:
         return Floats((_GoneRows(matrix.shape, matrix.dtype),))
     if isinstance(matrix, Ternary):
         return Ternary(matrix.shape, _gone, matrix.scale)
-    return dataclasses.replace(matrix, read=_gone)
+    return type(matrix)(matrix.shape, _gone, matrix.kept_columns, matrix.kept_dtype)
 
 
 def in_whole_blocks(columns: int) -> int:

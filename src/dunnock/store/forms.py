@@ -26,6 +26,12 @@ class Maybe(NamedTuple):
     field: "Field"
 
 
+class Later(NamedTuple):
+    """Added since the first version. It is left out when None, so older releases read the rest."""
+
+    field: "Field"
+
+
 class Several(NamedTuple):
     field: "Field"
 
@@ -38,7 +44,7 @@ class Form:
         self.fields = fields
 
 
-Field = Kind | Maybe | Several | Form
+Field = Kind | Maybe | Later | Several | Form
 
 _MAP = Form(ops.Map, program=Kind.PROGRAM)
 _VECTOR = Maybe(Kind.ARRAY)
@@ -56,7 +62,7 @@ FORMS = {
     "constant": Form(ops.Constant, array=Kind.ARRAY),
     "lookup": Form(ops.Lookup, matrix=Kind.MATRIX),
     "linear": Form(ops.Linear, matrix=Kind.MATRIX, bias=_VECTOR),
-    "head": Form(ops.Head, matrix=Kind.MATRIX, bias=_VECTOR),
+    "head": Form(ops.Head, matrix=Kind.MATRIX, bias=_VECTOR, exact=Later(Kind.MATRIX)),
     "experts": Form(ops.Experts, matrices=Several(Kind.MATRIX), biases=Maybe(Kind.ARRAY)),
     "map": _MAP,
     "reduce": Form(ops.Reduce, function=Kind.TEXT),

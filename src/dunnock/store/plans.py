@@ -16,7 +16,7 @@ from dunnock.plan import FUNCTIONS, Matrix, Plan, Value
 from dunnock.plan.ops import Instruction, Op
 from dunnock.store.container import NewerError, entry_of
 from dunnock.store.fields import numbered, require, tensor_of, typed, whole
-from dunnock.store.forms import FORMS, NAMES, Field, Form, Kind, Maybe, Several
+from dunnock.store.forms import FORMS, NAMES, Field, Form, Kind, Later, Maybe, Several
 from dunnock.store.matrices import Entries, read_matrix, write_matrix
 
 _MOST_LISTED_INDICES = 16
@@ -60,8 +60,9 @@ class PlanWriter:
                 return {
                     name: self._field(kind, getattr(value, member.name))
                     for (name, kind), member in members
+                    if not isinstance(kind, Later) or getattr(value, member.name) is not None
                 }
-            case Maybe():
+            case Maybe() | Later():
                 return None if value is None else self._field(field.field, value)
             case Several():
                 return [self._field(field.field, each) for each in value]
@@ -119,8 +120,9 @@ class PlanReader:
                 if unknown := sorted(typed(value, dict).keys() - field.fields.keys()):
                     raise NewerError(f"the field {shown(unknown[0])} of an op")
                 fields = field.fields.items()
+                value = {name: None for name, kind in fields if isinstance(kind, Later)} | value
                 return field.build(*(self._field(kind, value[name]) for name, kind in fields))
-            case Maybe():
+            case Maybe() | Later():
                 return None if value is None else self._field(field.field, value)
             case Several():
                 return tuple(self._field(field.field, each) for each in typed(value, list))
