@@ -38,6 +38,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/runner/attention_op.cpp
   native/runner/experts_op.cpp
   native/runner/formula.cpp
+  native/runner/limits.cpp
   native/runner/linear_op.cpp
   native/runner/map_op.cpp
   native/runner/program.cpp

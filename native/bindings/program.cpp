@@ -3,6 +3,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -72,6 +73,7 @@ void bind_program(nb::module_& module) {
              self.names.push_back(name);
              return slot;
            })
+      .def("label", &NamedProgram::set_label)
       .def("port", &NamedProgram::add_port)
       .def("input", [](NamedProgram& self, Source source, Slot output,
                        bool wanted_only) { self.add(make_input(source, output), wanted_only); })

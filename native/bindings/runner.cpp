@@ -1,6 +1,7 @@
 #include "runner/runner.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -61,6 +62,19 @@ nb::dict run_noised(Runner& runner, NamedProgram& program, Cache& cache,
   return run_spans(runner, program, cache, spans, masks);
 }
 
+nb::tuple stop_profile(Runner& runner) {
+  Profile profile;
+  {
+    const WithoutGil released;
+    profile = runner.stop_profile();
+  }
+  nb::list tallies;
+  for (const auto& [label, seconds, usage] : profile.tallies()) {
+    tallies.append(nb::make_tuple(label, seconds, usage.bytes, usage.multiply_adds));
+  }
+  return nb::make_tuple(profile.steps(), tallies);
+}
+
 // NumPy's array protocol. The array keeps the output alive.
 nb::object as_array(nb::pointer_and_handle<Output> self, nb::handle dtype, nb::handle copy) {
   using namespace nb::literals;
@@ -107,7 +121,11 @@ void bind_runner(nb::module_& module) {
       .def("run_noised", run_noised, "program"_a, "cache"_a, "step"_a, "noises"_a,
            "masks"_a = nb::tuple())
       .def("copy_page", &Runner::copy_page, nb::call_guard<WithoutGil>())
-      .def("copy_slot", &Runner::copy_slot, nb::call_guard<WithoutGil>());
+      .def("copy_slot", &Runner::copy_slot, nb::call_guard<WithoutGil>())
+      .def("start_profile", &Runner::start_profile, nb::call_guard<WithoutGil>())
+      .def("stop_profile", stop_profile)
+      .def("read_bandwidth", &Runner::read_bandwidth, nb::call_guard<WithoutGil>())
+      .def("product_peak", &Runner::product_peak, nb::call_guard<WithoutGil>());
 }
 
 }  // namespace dunnock

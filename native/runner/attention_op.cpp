@@ -90,6 +90,18 @@ class Attend : public BatchOp {
     return needs;
   }
 
+  Usage usage(Step& step, int rows) const override {
+    double seen = 0, distinct = 0;  // keys; the rows of a span share theirs
+    for (int row = 0; row < rows; ++row) {
+      const Row& own = step.rows[row];
+      const bool follows = row > 0 && step.rows[row - 1].pages == own.pages;
+      seen += own.visible - first_seen(own);
+      distinct += own.visible - (follows ? step.rows[row - 1].visible : first_seen(own));
+    }
+    const double width = queries_.width + output_.width;
+    return {distinct * width / group_ * (heads_[0].halves ? 2 : 4), seen * width};
+  }
+
   void run(Step& step, int rows) const override {
     double keys = 0;
     for (int row = 0; row < rows; ++row) {

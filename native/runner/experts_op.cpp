@@ -31,6 +31,17 @@ class Experts : public BatchOp {
     return needs;
   }
 
+  Usage usage(Step& step, int rows) const override {
+    std::vector<bool> chosen(matrices_.size());
+    for (int row = 0; row < rows; ++row) {
+      for (int rank = 0; rank < choices_.width; ++rank) {
+        chosen[step.index(choices_, row, rank, int(matrices_.size()))] = true;
+      }
+    }
+    return {1.0 * std::count(chosen.begin(), chosen.end(), true) * matrices_[0]->bytes(),
+            1.0 * rows * output_.width * matrices_[0]->columns()};
+  }
+
   // Uses of one expert form blocks, which share each load of its weights.
   void run(Step& step, int rows) const override {
     std::vector<Use> uses;

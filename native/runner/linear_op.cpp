@@ -32,6 +32,11 @@ class Linear : public BatchOp {
     return needs;
   }
 
+  Usage usage(Step&, int rows) const override {
+    const size_t kept_bytes = kept_input_ ? matrix_->kept().values->bytes() : 0;
+    return {1.0 * matrix_->bytes() + kept_bytes, 1.0 * rows * matrix_->rows() * matrix_->columns()};
+  }
+
   // Each thread owns a run of panels, which it reads as kStreams streams. A task takes the next
   // panel of each stream, for one block of rows.
   void run(Step& step, int rows) const override {

@@ -19,7 +19,9 @@ void prefetch_bytes(const void* start, size_t count) {
 }  // namespace
 
 Program::Program(const Kernels& kernels, Layout layout)
-    : kernels_(kernels), layout_(std::move(layout)) {}
+    : kernels_(kernels), layout_(std::move(layout)) {
+  set_label("unnamed");
+}
 
 Slot Program::add_constant(std::span<const float> values) {
   const size_t offset = round_up<size_t>(constants_.size(), kLineFloats);
@@ -89,7 +91,7 @@ void Program::add(std::unique_ptr<RowOp> op, bool wanted_only) {
   admit(*op, wanted_only);
   Stage& stage = open_stage();
   (wanted_only ? stage.work_per_wanted_row : stage.work_per_row) += op->work();
-  stage.row_ops.push_back({std::move(op), wanted_only});
+  stage.row_ops.push_back({std::move(op), wanted_only, label_});
 }
 
 void Program::add(std::unique_ptr<BatchOp> op, bool wanted_only) {
@@ -100,7 +102,7 @@ void Program::add(std::unique_ptr<BatchOp> op, bool wanted_only) {
     }
   }
   admit(*op, wanted_only);
-  open_stage().batch_op = {std::move(op), wanted_only};
+  open_stage().batch_op = {std::move(op), wanted_only, label_};
 }
 
 // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
@@ -115,8 +117,11 @@ size_t Program::scratch_floats(int most_visible) const {
 void Program::run_row_ops(const Stage& stage, Step& step) {
   const int wanted = step.rows.count(true), rows = step.rows.count(stage.work_per_row == 0);
   if (rows == 1) {
-    for (const auto& [op, wanted_only] : stage.row_ops) {
-      if (wanted || !wanted_only) op->run_only_row(step);
+    for (const auto& [op, wanted_only, label] : stage.row_ops) {
+      if (!wanted && wanted_only) continue;
+      op->run_only_row(step);
+      if (step.profile) [[unlikely]]
+        step.profile->lap(*label);
     }
     return;
   }
@@ -127,11 +132,16 @@ void Program::run_row_ops(const Stage& stage, Step& step) {
     float* scratch = step.scratch[thread].data();
     const int end = int(1LL * rows * (task + 1) / tasks);
     for (int row = int(1LL * rows * task / tasks); row < end; ++row) {
-      for (const auto& [op, wanted_only] : stage.row_ops) {
-        if (row < wanted || !wanted_only) op->run(step, row, scratch);
+      for (const auto& [op, wanted_only, label] : stage.row_ops) {
+        if (row >= wanted && wanted_only) continue;
+        op->run(step, row, scratch);
+        if (step.profile && thread == 0) [[unlikely]]
+          step.profile->lap(*label);
       }
     }
   });
+  if (step.profile) [[unlikely]]
+    step.profile->lap(Profile::kRunner);
 }
 
 // The weights of one step push the program itself out of the caches. Met one by one, those misses
@@ -139,12 +149,12 @@ void Program::run_row_ops(const Stage& stage, Step& step) {
 void Program::prefetch(size_t index) const {
   if (index >= stages_.size()) return;
   const Stage& stage = stages_[index];
-  for (const auto& [op, wanted_only] : stage.row_ops) prefetch_bytes(op.get(), kOpBytes);
+  for (const auto& each : stage.row_ops) prefetch_bytes(each.op.get(), kOpBytes);
   prefetch_bytes(stage.batch_op.op.get(), kOpBytes);
   for (size_t i = stage.constants_begin; i < stage.constants_end; i += kLineFloats) {
     __builtin_prefetch(&constants_[i]);
   }
-  if (index + 1 < stages_.size()) prefetch_bytes(stages_[index + 1].row_ops.data(), 128);
+  if (index + 1 < stages_.size()) prefetch_bytes(stages_[index + 1].row_ops.data(), 192);
   prefetch_bytes(&stage + 1, 3 * sizeof stage);
 }
 
@@ -153,8 +163,12 @@ void Program::run(Step& step) const {
     const Stage& stage = stages_[index];
     prefetch(index + 1);
     run_row_ops(stage, step);
-    const auto& [op, wanted_only] = stage.batch_op;
-    if (const int rows = step.rows.count(wanted_only); op && rows > 0) op->run(step, rows);
+    const auto& [op, wanted_only, label] = stage.batch_op;
+    const int rows = step.rows.count(wanted_only);
+    if (!op || rows == 0) continue;
+    op->run(step, rows);
+    if (step.profile) [[unlikely]]
+      step.profile->lap(*label, op->usage(step, rows));
   }
 }
 

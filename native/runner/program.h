@@ -2,7 +2,9 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "cache.h"
@@ -24,6 +26,8 @@ class Program {
   // An op that is `wanted_only` skips the rows whose outputs nobody asked for.
   void add(std::unique_ptr<RowOp> op, bool wanted_only);
   void add(std::unique_ptr<BatchOp> op, bool wanted_only);
+  // What a profile calls the ops that are added from now on.
+  void set_label(const std::string& label) { label_ = &*labels_.insert(label).first; }
 
   const Kernels& kernels() const { return kernels_; }
   const Layout& layout() const { return layout_; }
@@ -44,6 +48,7 @@ class Program {
   struct Scoped {
     std::unique_ptr<Kind> op;
     bool wanted_only;
+    const std::string* label;
   };
   // Row ops, and then the batch op that waits for all their rows. The last stage may have none.
   struct Stage {
@@ -65,6 +70,8 @@ class Program {
   std::vector<Stage> stages_;
   std::vector<float> constants_;
   std::vector<int> widths_;
+  std::set<std::string> labels_;
+  const std::string* label_;
   bool has_ports_ = false;
   size_t frame_floats_ = 0, scratch_ = 0, scratch_per_position_ = 0, doses_ = 0;
 };

@@ -4,8 +4,10 @@
 
 #include <new>
 #include <numbers>
+#include <utility>
 
 #include "require.h"
+#include "runner/limits.h"
 
 namespace dunnock {
 
@@ -62,19 +64,21 @@ std::vector<Output> Runner::run(Program& program, Cache& cache, const std::vecto
     if (span.noise) check(*span.noise, program);
   }
   const std::lock_guard lock(mutex_);
+  if (profile_) profile_->begin_step();
   const Rows rows(spans, cache);
   require(masks.empty() || masks.size() == size_t(rows.count(true)),
           "each wanted row needs a mask, or None");
   for (Workspace& scratch : scratch_) scratch.reserve(program.scratch_floats(rows.most_visible()));
 
   const size_t frame = program.frame_stride();
-  Step step = {kernels_, pool(), rows, {}, scratch_, body_frames_, masks};
+  Step step = {kernels_, pool(), rows, {}, scratch_, body_frames_, masks, profile_.get()};
   step.spaces = {{frames_.reserve(rows.count(false) * frame), frame}, {program.constants(), 0}};
   std::vector<Output> outputs;
   for (int width : program.widths()) {
     const Output& output = outputs.emplace_back(new_output(rows.count(true), width));
     step.spaces.push_back({output.data.get(), output.stride});
   }
+  if (profile_) profile_->lap(Profile::kRunner);
   program.run(step);
   require(!step.index_out_of_range, "an index lies outside its table");
   return outputs;
@@ -88,6 +92,27 @@ void Runner::copy_page(Cache& cache, int source, int target) {
 void Runner::copy_slot(Cache& cache, int source, int target) {
   const std::lock_guard lock(mutex_);
   cache.copy_slot(source, target);
+}
+
+void Runner::start_profile() {
+  const std::lock_guard lock(mutex_);
+  profile_ = std::make_unique<Profile>();
+}
+
+Profile Runner::stop_profile() {
+  const std::lock_guard lock(mutex_);
+  require(profile_ != nullptr, "no profile has been started");
+  return *std::exchange(profile_, nullptr);
+}
+
+double Runner::read_bandwidth(size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  return dunnock::read_bandwidth(pool(), bytes);
+}
+
+double Runner::product_peak(Format format) {
+  const std::lock_guard lock(mutex_);
+  return dunnock::product_peak(pool(), kernels_, format);
 }
 
 }  // namespace dunnock

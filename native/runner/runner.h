@@ -34,6 +34,13 @@ class Runner {
   void copy_page(Cache& cache, int source, int target);
   void copy_slot(Cache& cache, int source, int target);
 
+  // Every step between these two is timed, op by op.
+  void start_profile();
+  Profile stop_profile();
+  // As in runner/limits.h, on this runner's threads.
+  double read_bandwidth(size_t bytes);
+  double product_peak(Format format);
+
  private:
   Pool& pool();
   void disown_inherited_pool();
@@ -44,6 +51,7 @@ class Runner {
   Workspace frames_, body_frames_;
   std::vector<Workspace> scratch_;  // one per thread
   std::unique_ptr<Pool> pool_;
+  std::unique_ptr<Profile> profile_;
   pid_t pool_process_ = 0;
 };
 

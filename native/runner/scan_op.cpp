@@ -24,6 +24,7 @@ class Scan : public BatchOp {
     std::vector<float*> places(ports * count);  // [ports, strands]
     Rows rows(static_cast<int>(count));
     Step inner = {step.kernels, step.pool, rows, {}, step.scratch, step.body_frames};
+    inner.profile = step.profile;
     inner.spaces.reserve(kFirstOutput + ports);
     inner.spaces = {{step.body_frames.reserve(count * frame), frame}, {body_.constants(), 0}};
     for (size_t port = 0; port < ports; ++port) {

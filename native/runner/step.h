@@ -12,6 +12,7 @@
 #include "kernels/kernels.h"
 #include "memory.h"
 #include "pool.h"
+#include "runner/profile.h"
 
 namespace dunnock {
 
@@ -97,6 +98,7 @@ struct Step {
   const std::vector<Workspace>& scratch;  // one per thread
   Workspace& body_frames;                 // for the scan in hand
   std::span<const Mask> masks = {};       // one for each wanted row, or none at all
+  Profile* profile = nullptr;
   // Tasks cannot throw, so an index out of range is reported here.
   std::atomic<bool> index_out_of_range{false};
 

@@ -109,6 +109,7 @@ class Scheduler:
     def __init__(
         self, backend: Backend, program: Any, cache: Any, pool: PagePool, slots: SlotPool
     ) -> None:
+        self.backend = backend
         self.pool = pool
         self.slots = slots
         self.chunk_tokens = CHUNK_TOKENS

@@ -8,7 +8,7 @@ import numpy as np
 from dunnock.dtypes import name_of
 from dunnock.plan.graph import Plan
 from dunnock.plan.ops import Map, Scan, Scoring
-from dunnock.plan.weights import Floats, Matrix
+from dunnock.plan.weights import Matrix, format_name
 
 
 def describe(plan: Plan) -> str:
@@ -42,10 +42,10 @@ def _formula(op: Map, operands: list[str]) -> str:
 
 
 def _setting(setting: object) -> str:
-    if isinstance(setting, Floats | np.ndarray):
+    if isinstance(setting, np.ndarray):
         return f"{name_of(setting.dtype)}{list(setting.shape)}"
     if isinstance(setting, Matrix):
-        return f"{type(setting).__name__.lower()}{list(setting.shape)}"
+        return f"{format_name(setting)}{list(setting.shape)}"
     if isinstance(setting, Scoring):
         terms = [f"{side}{n}" for side in ("query", "key") for n in range(setting.terms)]
         formula = _formula(setting.map, ["product", *terms, *map(_setting, setting.tables)])

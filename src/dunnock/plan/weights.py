@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from dunnock.dtypes import name_of
+
 ROTATION_BLOCK = 64
 GROUP = 32  # 4-bit weights that share a scale
 MOST_INT4_COLUMNS = 1 << 14  # past this, a row's sum could overflow 32 bits
@@ -110,6 +112,10 @@ class Ternary:
 
 
 Matrix = Floats | Int8 | Int4 | Ternary
+
+
+def format_name(matrix: Matrix) -> str:
+    return name_of(matrix.dtype) if isinstance(matrix, Floats) else type(matrix).__name__.lower()
 
 
 def _gone(*_: object) -> NoReturn:

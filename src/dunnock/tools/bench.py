@@ -3,9 +3,9 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from dunnock.errors import DunnockError
 from dunnock.model import Model
@@ -19,6 +19,9 @@ _SAMPLING: dict[str, Any] = {
     "ignore_eos": True,
     "overflow": "stop",
 }
+
+Case = Callable[[], float]  # runs once, and gives tokens a second
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,10 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def bench(
-    model: Model, *, prompt_tokens: int, new_tokens: int, sequences: int, repeats: int
-) -> list[Measurement]:
+def usual_cases(
+    model: Model, *, prompt_tokens: int, new_tokens: int, sequences: int
+) -> dict[str, Case]:
+    """A prefill, a decode and a batch, by name."""
     context = model.info.context
     if prompt_tokens > context or new_tokens >= context:
         raise DunnockError(
@@ -72,17 +76,28 @@ def bench(
             f"{new_tokens} new. Ask for fewer."
         )
     workloads = Workloads(model)
-    cases: dict[str, Callable[[], float]] = {
+    cases: dict[str, Case] = {
         f"prefill of {prompt_tokens} tokens": lambda: workloads.prefill(prompt_tokens),
         f"decode of {new_tokens} tokens": lambda: workloads.decode(new_tokens),
     }
     if sequences > 1:
         cases[f"{sequences} sequences at once"] = lambda: workloads.decode(new_tokens, sequences)
-    # In turns, so that a busy moment on the machine does not fall on one case alone.
+    return cases
+
+
+def in_turns(
+    cases: Mapping[str, Case], repeats: int, run: Callable[[str, Case], _Result]
+) -> dict[str, list[_Result]]:
+    """So that a busy moment on the machine does not fall on one case alone."""
     turns = [name for _ in range(repeats) for name in cases]
-    speeds: dict[str, list[float]] = {name: [] for name in cases}
+    results: dict[str, list[_Result]] = {name: [] for name in cases}
     with Progress("Measuring", len(turns)) as progress:
         for done, name in enumerate(turns):
             progress.reach(done)
-            speeds[name].append(cases[name]())
+            results[name].append(run(name, cases[name]))
+    return results
+
+
+def bench(cases: Mapping[str, Case], repeats: int) -> list[Measurement]:
+    speeds = in_turns(cases, repeats, lambda _, case: case())
     return [Measurement(name, statistics.median(s), min(s), max(s)) for name, s in speeds.items()]

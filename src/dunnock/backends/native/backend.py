@@ -10,7 +10,7 @@ from dunnock.isa import chosen_isa
 from dunnock.notices import notice
 from dunnock.plan import Layout, Matrix, Plan, ops
 from dunnock.plan.passes import with_matrices
-from dunnock.plan.weights import hollow
+from dunnock.plan.weights import format_name, hollow
 
 
 class NativeBackend:
@@ -25,9 +25,9 @@ class NativeBackend:
             )
         self._isa = chosen_isa()
         self.description = f"{self._isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
-        self._runner = _native.Runner(self._isa, self.threads)
-        self.run, self.run_noised = self._runner.run, self._runner.run_noised
-        self.copy_page, self.copy_slot = self._runner.copy_page, self._runner.copy_slot
+        self.runner = _native.Runner(self._isa, self.threads)
+        self.run, self.run_noised = self.runner.run, self.runner.run_noised
+        self.copy_page, self.copy_slot = self.runner.copy_page, self.runner.copy_slot
         self._packed: weakref.WeakKeyDictionary[Matrix, _native.Matrix]
         self._packed = weakref.WeakKeyDictionary()
 
@@ -36,7 +36,7 @@ class NativeBackend:
         in_order = sorted(plan.nested_values, key=lambda value: isinstance(value.op, ops.Lookup))
         matrices = [matrix for value in in_order for matrix in ops.matrices_of(value.op)]
         unpacked = [matrix for matrix in dict.fromkeys(matrices) if matrix not in self._packed]
-        self._packed.update(pack_all(unpacked, self._runner, self.threads))
+        self._packed.update(pack_all(unpacked, self.runner, self.threads))
         return lower(plan, self._isa, self._packed)
 
     def detached(self, plan: Plan) -> Plan:
@@ -44,6 +44,11 @@ class NativeBackend:
         hollows = {matrix: hollow(matrix) for matrix in matrices}
         self._packed.update({hollows[matrix]: self._packed[matrix] for matrix in matrices})
         return with_matrices(plan, hollows)
+
+    def formats(self) -> list[_native.Format]:
+        """Those of the matrices that it holds, and always one of floats and one of integers."""
+        names = {"float32", "int8", *map(format_name, self._packed)}
+        return [each for each in _native.Format if each.name in names]
 
     def new_cache(self, layout: Layout, pages: int, slots: int = 0) -> _native.Cache:
         return _native.Cache(_native.Layout(*layout), pages, slots)

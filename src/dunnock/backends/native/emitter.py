@@ -11,6 +11,7 @@ from dunnock._native import Slot
 from dunnock.backends.native.broadcasting import UNSTRETCHED, Stretch, stretch_of
 from dunnock.backends.native.frame import Frame
 from dunnock.plan import Floats, Int8, Layout, Matrix, Value, ops
+from dunnock.plan.weights import format_name
 
 _COPY = ops.Map((ops.Instruction("copy", (0,)),))
 _MULTIPLY = ops.Map((ops.Instruction("multiply", (0, 1)),))
@@ -26,6 +27,15 @@ def in_whole_panels(width: int) -> int:
 
 def _code(op: ops.Map) -> list[tuple[_native.Function, Sequence[int]]]:
     return [(_native.Function[name], (arguments * 3)[:3]) for name, arguments in op.program]
+
+
+def _label(op: ops.Op) -> str:
+    """What a profile calls it."""
+    kind = type(op).__name__.lower()
+    if not isinstance(op, ops.Linear | ops.Experts):
+        return kind
+    matrix = ops.matrices_of(op)[0]
+    return f"{kind} {format_name(matrix)} {matrix.shape[0]}x{matrix.shape[1]}"
 
 
 class Emitter:
@@ -50,11 +60,13 @@ class Emitter:
         return self.program.constant(np.ascontiguousarray(array, np.float32).ravel())
 
     def copy(self, source: Slot, target: Slot, wanted_only: bool) -> None:
+        self.program.label("copy")
         self.program.map([(source, *UNSTRETCHED)], _code(_COPY), target, wanted_only)
 
     def emit(self, value: Value, operands: list[Slot], output: Slot, wanted_only: bool) -> None:
         program, op = self.program, value.op
         self._wanted_only = wanted_only
+        program.label(_label(op))
         match op:
             case ops.Input():
                 program.input(_native.Source[op.name], output, wanted_only)
@@ -97,7 +109,9 @@ class Emitter:
             case ops.Attention():
                 queries, keys, values = operands
                 scoring, window = self._scoring(op.scoring), op.window or 0
+                program.label("remember")
                 program.remember(op.channel, keys, values)
+                program.label(_label(op))
                 program.attention(
                     op.channel, queries, op.scale, window, scoring, output, wanted_only
                 )
@@ -177,11 +191,13 @@ class Emitter:
 
     def _emit_experts(self, op: ops.Experts, source: Slot, choices: Slot, output: Slot) -> None:
         rows, columns = op.matrices[0].shape
+        self.program.label("round")
         inputs = [
             self._rounded_for(op.matrices[0], resized(source, columns, start))
             for start in range(0, source.width, columns)
         ]
         padding = [(0, 0), (0, in_whole_panels(rows) - rows)]
+        self.program.label(_label(op))
         self.program.experts(
             [self._packed[matrix] for matrix in op.matrices],
             choices,
@@ -192,6 +208,7 @@ class Emitter:
         )
 
     def _emit_linear(self, op: ops.Linear, source: Slot, output: Slot) -> None:
+        self.program.label("round")
         kept = None
         if isinstance(op.matrix, Int8) and op.matrix.kept_columns:
             kept = self._gathered(source, op.matrix.kept_columns)
@@ -199,6 +216,7 @@ class Emitter:
         source = self._rounded_for(op.matrix, source)
         width = in_whole_panels(output.width)
         bias = None if op.bias is None else np.pad(op.bias, (0, width - output.width))
+        self.program.label(_label(op))
         self.program.linear(
             self._packed[op.matrix],
             source,

@@ -156,6 +156,7 @@ class _Lowering:
             self.emitter.emit(value, operands, output, wanted_only)
             return
         body = _lower_body(value.op.body, value.operands, self._isa, self._packed)
+        self.emitter.program.label("scan")
         self.emitter.program.scan(body, value.op.state, operands, output)
 
     def _port(self, number: int, size: int) -> Slot:
