@@ -64,7 +64,9 @@ class Manner:
         return ids[: self.context]
 
 
-def sampled(speaker: Speaker, manner: Manner, tokens: int, longest: int, seed: int) -> Iterator[Text]:
+def sampled(
+    speaker: Speaker, manner: Manner, tokens: int, longest: int, seed: int
+) -> Iterator[Text]:
     """Texts with at least that many tokens in all.
 
     Every other one runs on past its stop token, so that late positions are seen too.
