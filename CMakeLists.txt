@@ -71,7 +71,6 @@ check_cxx_symbol_exists(__x86_64__ "" DUNNOCK_X86)
 if(DUNNOCK_X86)
   set(avx2_flags -mavx2 -mfma -mf16c)
   add_kernels(avx2 avx2.h ${avx2_flags})
-  add_kernels(avx2-zen2 avx2.h ${avx2_flags} -DDUNNOCK_PAIRS_PRODUCTS)
   add_kernels(avx512 avx512.h ${avx2_flags}
     -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   target_compile_definitions(_native PRIVATE DUNNOCK_X86)

@@ -11,7 +11,6 @@ namespace dunnock {
 // clang-format off
 namespace generic { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
-namespace avx2_zen2 { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 namespace avx2_emulated { extern const Kernels kKernels; }
 namespace avx512_emulated { extern const Kernels kKernels; }
@@ -38,10 +37,7 @@ std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> usable;
 #ifdef DUNNOCK_X86
   if (has_avx512()) usable.push_back(&avx512::kKernels);
-  if (has_avx2()) {
-    usable.push_back(&avx2::kKernels);
-    usable.insert(usable.end() - (__builtin_cpu_is("amdfam17h") != 0), &avx2_zen2::kKernels);
-  }
+  if (has_avx2()) usable.push_back(&avx2::kKernels);
 #endif
   usable.push_back(&generic::kKernels);
 #ifdef DUNNOCK_WITH_EMULATION

@@ -15,9 +15,11 @@ Matrix::Matrix(const Kernels& kernels, Arena& arena, Format format, int rows, in
     : kernels_(kernels), format_(format), rows_(rows), columns_(columns), kept_(std::move(kept)) {
   require(is_size(rows) && is_size(columns), "a matrix needs rows and columns");
   require(columns <= kMostColumns, "a matrix may have at most 131072 columns");
+  require(format != Format::int4 || columns <= kMostInt4Columns,
+          "a 4-bit matrix may have at most 16384 columns");
   if (const Matrix* values = kept_.values.get()) {
-    require(format == Format::int8 && !is_integer(values->format()),
-            "kept columns are floats beside an int8 matrix");
+    require((format == Format::int8 || format == Format::int4) && !is_integer(values->format()),
+            "kept columns are floats beside an int8 or int4 matrix");
     require(&values->kernels() == &kernels, "kept columns were packed for other kernels");
     require(values->rows() == rows && size_t(values->columns()) == kept_.columns.size(),
             "kept columns have the wrong shape");
@@ -35,8 +37,7 @@ Matrix::Matrix(const Kernels& kernels, Arena& arena, Format format, int rows, in
 void Matrix::pack(int first_row, int count, const void* source, size_t row_bytes,
                   const float* scales) {
   const bool integer = is_integer(format_);
-  const int stored_columns = integer ? round_up(columns_, kRotationBlock) : columns_;
-  require(row_bytes == stored_columns * element_bytes(format_), "the rows have the wrong width");
+  require(row_bytes == given_row_bytes(format_, columns_), "the rows have the wrong width");
   require(integer == (scales != nullptr), "integer rows need scales, and others take none");
   require(
       first_row >= 0 && first_row % kWidestPanel == 0 && count >= 0 && count <= rows_ - first_row,

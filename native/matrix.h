@@ -10,19 +10,16 @@
 
 namespace dunnock {
 
-// Past this, even 8-bit activations could overflow a row's 32-bit sum.
+// Past this, a row's 32-bit sum could overflow.
 constexpr int kMostColumns = 1 << 17;
-
-constexpr bool is_integer(Format format) {
-  return format == Format::int8 || format == Format::ternary;
-}
+constexpr int kMostInt4Columns = 1 << 14;  // as multipliers take up to 7 bits more
 
 // Of a weight on its way into a matrix.
 size_t element_bytes(Format format);
 
 class Matrix {
  public:
-  // Columns that stay in float beside an int8 matrix, which holds zeros in their place.
+  // Columns that stay in float beside a rotated matrix, which holds zeros in their place.
   struct Kept {
     std::shared_ptr<const Matrix> values;  // [rows, columns.size()]
     std::vector<int> columns;
@@ -37,7 +34,7 @@ class Matrix {
 
   // Floats of scratch space that `read_row` needs.
   size_t read_scratch() const;
-  // One row as floats, with any rotation undone.
+  // One row as floats, with any rotation undone. Not for int4 or ternary.
   void read_row(int row, float* scratch, float* output) const;
 
   // Of a product's input, which is rounded if the matrix holds integers.

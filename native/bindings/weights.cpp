@@ -64,18 +64,14 @@ void bind_weights(nb::module_& module, nb::class_<Isa>& isa) {
       .value("float16", Format::float16)
       .value("bfloat16", Format::bfloat16)
       .value("int8", Format::int8)
+      .value("int4", Format::int4)
       .value("ternary", Format::ternary);
 
   isa.def("round_weights", round_weights, "format"_a, "rows"_a.noconvert(), "codes"_a.noconvert(),
           "scales"_a.noconvert())
-      .def("rounded_width",
-           [](const Isa& self, Format format, int columns) {
-             require_columns(columns);
-             return self.kernels.rounded_floats(format, columns);
-           })
-      .def("activation_limit", [](const Isa& self, int columns) {
+      .def("rounded_width", [](const Isa& self, Format format, int columns) {
         require_columns(columns);
-        return self.kernels.activation_limit(columns);
+        return self.kernels.rounded_floats(format, columns);
       });
 
   nb::class_<Matrix>(module, "Matrix")

@@ -12,11 +12,23 @@ namespace dunnock {
 
 constexpr int kPagePositions = 32;
 constexpr int kRotationBlock = 64;  // inputs that one Hadamard matrix mixes
+constexpr int kGroup = 32;          // inputs that share a multiplier
 constexpr int kStreams = 4;         // panels in a Product
 constexpr int kWidestPanel = 32;    // every instruction set's panel width divides this
 constexpr int kMostQueries = 12;    // queries in an Attention
 
-enum class Format { float32, float16, bfloat16, int8, ternary };
+enum class Format { float32, float16, bfloat16, int8, int4, ternary };
+
+// These are static, so that each instruction set keeps its own copy.
+static constexpr bool is_integer(Format format) { return format >= Format::int8; }
+
+// Of a row on its way into a matrix. Integers fill whole rotation blocks, at a byte each, but for
+// int4, whose row is its nibbles and then its multipliers, as in dunnock.plan.weights.Int4Rows.
+static constexpr size_t given_row_bytes(Format format, size_t columns) {
+  if (!is_integer(format)) return columns * (format == Format::float32 ? 4 : 2);
+  const size_t padded = (columns + kRotationBlock - 1) / kRotationBlock * kRotationBlock;
+  return format == Format::int4 ? padded / 2 + padded / kGroup : padded;
+}
 
 // The functions of a map, as in dunnock.plan.FUNCTIONS.
 // clang-format off
@@ -117,20 +129,22 @@ struct Kernels {
   int panel_width;
 
   size_t (*panel_bytes)(Format, int columns);
-  // Fill a zeroed panel from `count` rows. For the integer formats, `rows` holds a byte per
-  // weight, in whole rotation blocks.
+  // Fill a zeroed panel from `count` rows of `given_row_bytes` each.
   void (*pack_panel)(Format, const void* rows, const float* scales, int count, int columns,
                      char* panel);
-  // Of any format but ternary. `output` has room for whole rotation blocks.
+  // Of a float format, or int8. `output` has room for whole rotation blocks.
   void (*unpack_row)(Format, const char* panel, int row, int columns, float* output);
 
-  // Both round a row to integers with one scale, after rotating it unless it is for a ternary
+  // Both round a row to integers, after rotating it unless it is for a ternary
   // matrix. `scratch` has room for whole rotation blocks. Weights come from a float format and
   // become int8, and their scale is returned.
   float (*round_weights)(Format, const void* row, int columns, float* scratch, int8_t* codes);
   void (*round_activations)(Format, const float* row, int columns, float* scratch, float* rounded);
   int (*rounded_floats)(Format, int columns);  // the size of what `round_activations` writes
-  int (*activation_limit)(int columns);        // its largest code for int8
+
+  // For floats that lie in a plain row, not in a panel.
+  void (*widen)(Format, const void* source, int count, float* output);
+  float (*dot_row)(Format, const void* weights, const float* input, int columns);
 
   void (*multiply)(const Product&);
   void (*remember)(const HeadLayout&, const float* key, const float* value, char* page, int slot);

@@ -1,15 +1,13 @@
 // Products with packed weights.
 #pragma once
 
-#include "kernels/rounding.h"
+#include "kernels/integers.h"
 #include "kernels/tile.h"
 
 namespace dunnock::DUNNOCK_ISA {
 
 template <class Codec>
 constexpr bool kIsInteger = sizeof(typename Codec::Input) < sizeof(float);
-template <class Codec>
-constexpr bool kIsPaired = __is_same(Codec, PairedCodec);
 
 // Panels that fit in one tile beside `rows` rows. Four registers must stay free for the operands,
 // and with sixteen registers a wide tile of integers needs a fifth.
@@ -72,41 +70,88 @@ __attribute__((noinline)) void multiply_floats(const Product& product, int panel
       [&](int row, int vector, Floats) { view.finish(row, vector, load(totals[row][vector])); });
 }
 
+template <class Codec>
+DUNNOCK_INLINE RoundedTail tail_of(const TileView& view, int row) {
+  const auto* codes = reinterpret_cast<const char*>(view.input + row * view.input_stride);
+  return read<RoundedTail>(codes + Codec::tail_offset(view.columns));
+}
+
+template <class Codec>
+DUNNOCK_INLINE void finish_integers(const TileView& view, int row, int vector, Ints sum) {
+  const char* scales = view.weights + Codec::scales_offset(view.columns);
+  const Floats scale =
+      read<Floats>(scales + vector / 2 * view.panel_stride + vector % 2 * sizeof(Floats));
+  view.finish(row, vector,
+              __builtin_convertvector(sum, Floats) * (scale * tail_of<Codec>(view, row).scale));
+}
+
 template <class Codec, int kPanels, int kRows>
 __attribute__((noinline)) void multiply_codes(const Product& product, int panel, int first_row,
                                               Lookahead& lookahead) {
   const TileView view(product, panel, first_row);
-  const auto tail = [&](int row) {
-    return read<RoundedTail>(view.input + row * view.input_stride +
-                             rounded_code_floats<Codec>(view.columns));
+  Tile<Codec, kPanels, kRows> tile;
+  tile.for_each([&](int row, int, Ints& sum) { sum = splat(tail_of<Codec>(view, row).first_sum); });
+  tile.accumulate(view.weights, view.panel_stride, Codec::kStepBytes,
+                  reinterpret_cast<const int8_t*>(view.input), view.input_stride * sizeof(float),
+                  in_whole_blocks(view.columns) / Codec::kStepInputs, lookahead);
+  tile.for_each([&](int row, int vector, Ints sum)
+                    DUNNOCK_INLINE_LAMBDA { finish_integers<Codec>(view, row, vector, sum); });
+}
+
+template <class Codec, int kPanels, int kRows>
+__attribute__((noinline)) void multiply_groups(const Product& product, int panel, int first_row,
+                                               Lookahead& shared_lookahead) {
+  constexpr int kTileBytes = kPanels * Codec::kGroupBytes, kSteps = Codec::kGroupSteps;
+  constexpr int kFetches = divide_up(kTileBytes, Lookahead::kBytes);
+  Lookahead lookahead = shared_lookahead;
+  lookahead.advance = divide_up(lookahead.advance * kTileBytes, kFetches * Lookahead::kBytes);
+
+  const TileView view(product, panel, first_row);
+  const size_t input_stride = view.input_stride * sizeof(float);
+  const char* weights = view.weights;
+  const auto* inputs = reinterpret_cast<const int8_t*>(view.input);
+  const auto group_of = [&](int row) -> const RoundedGroup& {
+    return *reinterpret_cast<const RoundedGroup*>(inputs + row * input_stride);
   };
   Tile<Codec, kPanels, kRows> tile;
-  tile.for_each([&](int row, int vector, Ints& sum) {
-    sum = splat(Codec::kOffset || kIsPaired<Codec> ? tail(row).initial_sum : 0);
-    if constexpr (kIsPaired<Codec>) {
-      const char* corrections = view.weights + corrections_offset(view.columns);
-      sum = (Ints)((Bits)sum + read<Bits>(corrections + vector * sizeof(Bits)));
+  Ints totals[kRows][2 * kPanels];
+  tile.for_each([&](int row, int vector, Ints&) { totals[row][vector] = Ints{}; });
+  for (int groups = in_whole_blocks(view.columns) / kGroup; groups > 0; --groups) {
+    tile.for_each([&](int row, int, Ints& sum) { sum = splat(group_of(row).first_sum); });
+    DUNNOCK_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      DUNNOCK_UNROLL
+      for (int i = step * kFetches / kSteps; i < (step + 1) * kFetches / kSteps; ++i) {
+        lookahead.fetch();
+      }
+      tile.step(weights + step * Codec::kStepBytes, view.panel_stride,
+                group_of(0).codes + step * Codec::kStepInputs, input_stride);
     }
-  });
-  tile.accumulate(view.weights, view.panel_stride, Codec::kStepBytes,
-                  reinterpret_cast<const typename Codec::Input*>(view.input),
-                  view.input_stride * (sizeof(float) / sizeof(typename Codec::Input)),
-                  in_whole_blocks(view.columns) / Codec::kStepInputs, lookahead);
-  const char* scales = view.weights + Codec::scales_offset(view.columns);
-  tile.for_each([&](int row, int vector, Ints sum) {
-    const Floats scale =
-        read<Floats>(scales + vector / 2 * view.panel_stride + vector % 2 * sizeof(Floats));
-    view.finish(row, vector, __builtin_convertvector(sum, Floats) * (scale * tail(row).scale));
+    tile.for_each([&](int row, int vector, Ints sum) {
+      const char* group = weights + vector / 2 * view.panel_stride;
+      const Ints factors = Codec::factors(group, vector % 2, group_of(row));
+      totals[row][vector] = add_scaled(sum, factors, totals[row][vector]);
+    });
+    // Keeps the totals in memory, where they do not compete with the sums for registers.
+    if constexpr (4 * kPanels * kRows > kTileSums) __asm__("" : "+m"(totals));
+    weights += Codec::kGroupBytes;
+    inputs += sizeof(RoundedGroup);
+  }
+  shared_lookahead.address = lookahead.address;
+  tile.for_each([&](int row, int vector, Ints) DUNNOCK_INLINE_LAMBDA {
+    finish_integers<Codec>(view, row, vector, totals[row][vector]);
   });
 }
 
 template <class Codec, int kPanels, int kRows>
 DUNNOCK_INLINE void multiply_tile(const Product& product, int panel, int row,
                                   Lookahead& lookahead) {
-  if constexpr (kIsInteger<Codec>) {
-    multiply_codes<Codec, kPanels, kRows>(product, panel, row, lookahead);
-  } else {
+  if constexpr (!kIsInteger<Codec>) {
     multiply_floats<Codec, kPanels, kRows>(product, panel, row, lookahead);
+  } else if constexpr (Codec::kInGroups) {
+    multiply_groups<Codec, kPanels, kRows>(product, panel, row, lookahead);
+  } else {
+    multiply_codes<Codec, kPanels, kRows>(product, panel, row, lookahead);
   }
 }
 
@@ -132,11 +177,11 @@ DUNNOCK_INLINE void multiply_one_row(const Product& product) {
 
 template <class Codec>
 void multiply_rows(const Product& product) {
-  constexpr int kMostRows = kIsPaired<Codec> ? kPairedTileRows : kTileRows;
-  constexpr auto panels_for = [](int rows) { return kIsPaired<Codec> ? 1 : panels_beside(rows); };
+  // With sixteen registers, the mask for several planes takes the place of a row.
+  constexpr int kMostRows = kTileRows - (Codec::kPlanes > 1 && kTileSums == 2 * kTileRows);
   // Even tiles: 16 rows run as 6 + 5 + 5, as a short last tile would waste its loads.
   const int tiles = divide_up(product.rows, kMostRows);
-  const int panels_at_once = panels_for(divide_up(product.rows, tiles));
+  const int panels_at_once = panels_beside(divide_up(product.rows, tiles));
 
   const bool single_pass = tiles == 1 && panels_at_once >= product.panel_count;
   Lookahead lookahead = lookahead_for(product, single_pass, tiles * product.panel_count);
@@ -147,7 +192,7 @@ void multiply_rows(const Product& product) {
     for (int tile = 0, row = 0; tile < tiles; ++tile) {
       const int rows = tiles == 1 ? product.rows : divide_up(product.rows - row, tiles - tile);
       with_constant<kMostRows>(rows, [&]<int kRows>(Constant<kRows>) {
-        with_constant<panels_for(kRows)>(panels, [&]<int kPanels>(Constant<kPanels>) {
+        with_constant<panels_beside(kRows)>(panels, [&]<int kPanels>(Constant<kPanels>) {
           multiply_tile<Codec, kPanels, kRows>(product, first_panel, row, lookahead);
         });
       });
@@ -161,14 +206,32 @@ void multiply_with(const Product& product) {
   product.rows == 1 ? multiply_one_row<Codec>(product) : multiply_rows<Codec>(product);
 }
 
+inline float dot_row(Format format, const void* row, const float* input, int columns) {
+  return with_float_codec(format, [&]<class Codec>(Codec) {
+    constexpr int kChains = 4;
+    const auto* weights = static_cast<const typename Codec::Element*>(row);
+    Floats sums[kChains] = {};
+    int i = 0;
+    for (; i + kChains * kLanes <= columns; i += kChains * kLanes) {
+      DUNNOCK_UNROLL
+      for (int c = 0; c < kChains; ++c) {
+        const int at = i + c * kLanes;
+        sums[c] = multiply_add(Codec::widen(weights + at), load(input + at), sums[c]);
+      }
+    }
+    for (; i < columns; i += kLanes) {
+      float widened[kLanes] = {};
+      widen_row<Codec>(weights + i, smaller(kLanes, columns - i), widened);
+      sums[0] = multiply_add(load(widened), load(input + i, columns - i), sums[0]);
+    }
+    return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  });
+}
+
 inline void multiply(const Product& product) {
-  if constexpr (kPairsProducts) {
-    if (product.format == Format::int8 && product.rows > 2)
-      return multiply_rows<PairedCodec>(product);
-  }
-  if (product.format == Format::int8) return multiply_with<Int8Codec>(product);
-  if (product.format == Format::ternary) return multiply_with<TernaryCodec>(product);
-  with_float_codec(product.format, [&]<class Codec>(Codec) { multiply_with<Codec>(product); });
+  const auto with = [&]<class Codec>(Codec) { multiply_with<Codec>(product); };
+  if (is_integer(product.format)) return with_integer_codec(product.format, with);
+  with_float_codec(product.format, with);
 }
 
 }  // namespace dunnock::DUNNOCK_ISA

@@ -1,147 +1,130 @@
-// Rotation and rounding to integers.
-//
-// A few huge channels would take all of a row's integer range. Flipping fixed signs and applying a
-// Hadamard matrix to each block spreads them out. The map is orthogonal and applied to weights and
-// activations alike, so products are unchanged. `dunnock/plan/weights.py` defines the same map.
+// Weights and activations to integers. A value that is not finite leaves its row's scale so too,
+// which spoils the product as it should.
 #pragma once
 
-#include "kernels/pairing.h"
+#include "kernels/integers.h"
+#include "kernels/rotation.h"
 
 namespace dunnock::DUNNOCK_ISA {
 
-// Bit i flips input i of each block. Without the flips, an all-positive block would become one
-// huge coefficient.
-constexpr uint64_t kSignFlips = 0x6a09e667f3bcc908;
-constexpr int kBlockVectors = kRotationBlock / kLanes;
+constexpr int kLargestCode = 127;
+// What rounding can add to the length of 16 values, and to the sum of two.
+constexpr int kLengthSlack = 2, kPairSlack = 1;
 
-// What follows the codes of a row of rounded activations.
-struct RoundedTail {
-  float scale;
-  int32_t initial_sum;  // cancels the offset of the stored weights, or the pairs of activations
-};
+// Below 1e-30 the quotient could overflow; such a row rounds to zeros.
+DUNNOCK_INLINE float inverse_of(float largest) { return largest > 1e-30f ? 1 / largest : 0.0f; }
 
-// 1/8 makes the 64 x 64 Hadamard matrix orthogonal.
-DUNNOCK_INLINE Floats signed_eighths(int vector) {
-  const Ints flips = splat(static_cast<int32_t>(kSignFlips >> vector * kLanes & 0xffff));
-  return (flips >> lane_numbers() & 1) != 0 ? splat(-0.125f) : splat(0.125f);
-}
-
-template <int kDistance = 1>
-DUNNOCK_INLINE Floats mix_lanes(Floats values) {
-  if constexpr (kDistance == kLanes) {
-    return values;
+// Folds the lanes that feed the same half of a narrow sum. Lanes 0 and 2 then show the two halves.
+template <int kDistance = kLanes / 2, class Vector, class Combine>
+DUNNOCK_INLINE Vector fold_halves(Vector values, Combine combine) {
+  if constexpr (kDistance == 2) {
+    return combine(values, swap_lanes<1>(values));
   } else {
-    const Floats signs = (lane_numbers() & kDistance) != 0 ? splat(-1.0f) : splat(1.0f);
-    return mix_lanes<2 * kDistance>(multiply_add(values, signs, swap_lanes<kDistance>(values)));
+    return fold_halves<kDistance / 2>(combine(values, swap_lanes<kDistance>(values)), combine);
   }
 }
 
-DUNNOCK_INLINE void hadamard(Floats (&block)[kBlockVectors]) {
+DUNNOCK_INLINE Floats squared_lengths(const float* group, float factor) {
+  Floats squares = {};
   DUNNOCK_UNROLL
-  for (Floats& vector : block) vector = mix_lanes(vector);
-  DUNNOCK_UNROLL
-  for (int distance = 1; distance < kBlockVectors; distance *= 2) {
-    DUNNOCK_UNROLL
-    for (int low = 0; low < kBlockVectors; ++low) {
-      if (low & distance) continue;
-      const Floats a = block[low], b = block[low + distance];
-      block[low] = a + b;
-      block[low + distance] = a - b;
-    }
+  for (int i = 0; i < kGroup; i += kLanes) {
+    const Floats values = load(group + i) * factor;
+    squares = multiply_add(values, values, squares);
   }
+  return fold_halves(squares, [](Floats a, Floats b) { return a + b; });
 }
 
-// Writes whole blocks, and returns the largest magnitude, or NaN if there is one. `rotated` may be
-// `row`.
-inline float rotate(const float* row, int columns, float* rotated) {
-  Ints largest = {};  // magnitudes compare as integers, where NaN ranks highest
-  for (int start = 0; start < columns; start += kRotationBlock) {
-    const float* source = row + start;
-    float padded[kRotationBlock];
-    if (const int left = columns - start; left < kRotationBlock) {
-      __builtin_memset(padded, 0, sizeof padded);
-      __builtin_memcpy(padded, source, left * sizeof(float));
-      source = padded;
-    }
-    Floats block[kBlockVectors];
-    DUNNOCK_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
-      block[v] = load(source + v * kLanes) * signed_eighths(v);
-    }
-    hadamard(block);
-    DUNNOCK_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
-      store(rotated + start + v * kLanes, block[v]);
-      largest = larger(largest, (Ints)magnitude(block[v]));
-    }
-  }
-  const int32_t bits = largest_lane(largest);
-  return read<float>(&bits);
-}
-
-// Undoes `rotate` on whole blocks, in place.
-inline void rotate_back(float* row, int columns) {
-  for (int start = 0; start < columns; start += kRotationBlock) {
-    Floats block[kBlockVectors];
-    DUNNOCK_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) block[v] = load(row + start + v * kLanes);
-    hadamard(block);
-    DUNNOCK_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
-      store(row + start + v * kLanes, block[v] * signed_eighths(v));
-    }
-  }
-}
-
-// Rounds `count` values, a whole number of vectors, so that `largest` becomes `limit`. A value
-// that is not finite leaves the scale so too, which spoils the product as it should.
-template <class Code>
-RoundedTail round_row(const float* values, int count, float largest, int limit, int weight_offset,
-                      Code* codes) {
-  // Below 1e-30 the reciprocal could overflow; such a row rounds to zeros.
-  const float factor = largest > 1e-30f ? limit / largest : 0.0f;
-  Bits sum = {};
+// Returns the sums of the codes, lane by lane.
+DUNNOCK_INLINE Ints round_codes(const float* values, int count, Floats factors, int8_t* codes) {
+  Bits sums = {};
   for (int i = 0; i < count; i += kLanes) {
-    const Ints rounded = round_to_ints(load(values + i) * factor);
-    const Shorts shorts = __builtin_convertvector(rounded, Shorts);
-    if constexpr (sizeof(Code) == 1) {
-      write(codes + i, __builtin_convertvector(shorts, Bytes));
-    } else {
-      write(codes + i, shorts);
-    }
-    sum += (Bits)rounded;
+    const Ints rounded = round_to_ints(load(values + i) * factors);
+    write(codes + i, __builtin_convertvector(__builtin_convertvector(rounded, Shorts), Bytes));
+    sums += (Bits)rounded;
   }
-  return {largest / limit, static_cast<int32_t>(0u - weight_offset * sum_of_lanes(sum))};
+  return (Ints)sums;
 }
 
+// Every instruction set keeps to the limit of narrow sums, so that packed models suit them all.
 inline float round_weights(Format format, const void* row, int columns, float* scratch,
                            int8_t* codes) {
-  with_float_codec(format, [&]<class Codec>(Codec) {
-    widen_row<Codec>(static_cast<const typename Codec::Element*>(row), columns, scratch);
-  });
-  const float largest = rotate(scratch, columns, scratch);
-  return round_row(scratch, in_whole_blocks(columns), largest, 127, 0, codes).scale;
-}
-
-// As many levels as the type holds, while a whole row's sum cannot overflow 32 bits.
-inline int activation_limit(int columns) {
-  // A word leaves room for a weight, which pairing adds to it.
-  constexpr int kLargestCode = sizeof(Activation) == 1 ? INT8_MAX : INT16_MAX - 128;
-  return smaller(kLargestCode, INT32_MAX / 128 / in_whole_blocks(columns));
-}
-
-template <class Codec>
-constexpr int rounded_code_floats(int columns) {
-  return in_whole_blocks(columns) * sizeof(typename Codec::Input) / sizeof(float);
+  widen(format, row, columns, scratch);
+  const float largest = rotate(scratch, columns, scratch), inverse = inverse_of(largest);
+  const int count = in_whole_blocks(columns);
+  Floats longest = {};
+  for (int i = 0; i < count; i += kGroup) {
+    longest = larger(longest, squared_lengths(scratch + i, inverse));
+  }
+  const float limit = smaller<float>(
+      (kLongestWeights - kLengthSlack) / __builtin_sqrtf(largest_lane(longest)), kLargestCode);
+  round_codes(scratch, count, splat(limit * inverse), codes);
+  return largest / limit;
 }
 
 inline int rounded_floats(Format format, int columns) {
-  return sizeof(RoundedTail) / sizeof(float) + (format == Format::ternary
-                                                    ? rounded_code_floats<TernaryCodec>(columns)
-                                                    : rounded_code_floats<Int8Codec>(columns));
+  return with_integer_codec(format, [&]<class Codec>(Codec) -> int {
+    return (Codec::tail_offset(columns) + sizeof(RoundedTail)) / sizeof(float);
+  });
 }
 
-// As in BitNet's training: no rotation, and the largest magnitude, or 1e-5, becomes 127.
+constexpr int32_t as_halves(uint32_t low, uint32_t high) { return (low & 0xffff) | high << 16; }
+
+template <class Codec>
+DUNNOCK_INLINE void round_group(const float* values, Floats factors, RoundedGroup& group) {
+  const Bits sums = fold_halves((Bits)round_codes(values, kGroup, factors, group.codes),
+                                [](Bits a, Bits b) { return a + b; });
+  const Bits first = 0u - Codec::kOffset * sums;
+  group.first_sum = kWideSums ? first[0] + first[2] : as_halves(first[0], first[2]);
+}
+
+// The largest magnitude becomes the largest code.
+template <class Codec>
+RoundedTail round_evenly(const float* values, int count, float largest, void* rounded) {
+  const Floats factor = splat(largest > 1e-30f ? kLargestCode / largest : 0.0f);
+  RoundedTail tail = {largest / kLargestCode, 0};
+  if constexpr (Codec::kInGroups) {
+    auto* group = static_cast<RoundedGroup*>(rounded);
+    for (int i = 0; i < count; i += kGroup, ++group) {
+      round_group<Codec>(values + i, factor, *group);
+      group->factors = as_halves(1, 1);
+    }
+  } else {
+    const Ints sums = round_codes(values, count, factor, static_cast<int8_t*>(rounded));
+    tail.first_sum = 0u - Codec::kOffset * sum_of_lanes((Bits)sums);
+  }
+  return tail;
+}
+
+// For narrow sums of 8-bit weights. Each half of a group takes the finest step that keeps within
+// their limits, as a whole multiple of the row's scale.
+inline RoundedTail round_within_limits(const float* values, int count, float largest,
+                                       void* rounded) {
+  constexpr float kLength = kLongestActivations - kLengthSlack, kPair = kLargestPair - kPairSlack;
+  // No half needs a step coarser than 16 of the largest value do. With each half's sum under 2^15,
+  // multiples up to `most` cannot overflow the total.
+  const int most = (1 << 15) / (count / kGroup);
+  const float finest = 4 / kLength / (most - 1), inverse = inverse_of(largest);
+  auto* group = static_cast<RoundedGroup*>(rounded);
+  for (int start = 0; start < count; start += kGroup, ++group) {
+    Floats pairs = {};
+    DUNNOCK_UNROLL
+    for (int i = start; i < start + kGroup; i += kLanes) {
+      const Floats scaled = load(values + i) * inverse;
+      pairs = larger(pairs, magnitude(scaled + swap_lanes<1>(scaled)));
+    }
+    pairs = fold_halves(pairs, [](Floats a, Floats b) { return larger(a, b); });
+    const Floats lengths = square_root(squared_lengths(values + start, inverse));
+    const Floats needed = larger(lengths * (1 / kLength), pairs * (1 / kPair)) * (1 / finest);
+    // Rounded up, with a margin for the rounding of the floats above.
+    const Ints multiples = round_to_ints(needed + 0.51f);
+    const Floats steps = __builtin_convertvector(multiples, Floats) * finest;
+    round_group<Int8Codec>(values + start, inverse / steps, *group);
+    group->factors = as_halves(multiples[0], multiples[2]);
+  }
+  return {largest * finest, 0};
+}
+
+// As in BitNet's training: no rotation, and the largest magnitude is at least 1e-5.
 inline float copy_for_ternary(const float* row, int columns, float* padded) {
   Ints largest = (Ints)splat(1e-5f);
   for (int i = 0; i < in_whole_blocks(columns); i += kLanes) {
@@ -155,17 +138,17 @@ inline float copy_for_ternary(const float* row, int columns, float* padded) {
 
 inline void round_activations(Format format, const float* row, int columns, float* scratch,
                               float* rounded) {
-  const auto round = [&]<class Codec>(Codec, float largest, int limit) {
-    auto* codes = reinterpret_cast<typename Codec::Input*>(rounded);
+  const float largest = format == Format::ternary ? copy_for_ternary(row, columns, scratch)
+                                                  : rotate(row, columns, scratch);
+  with_integer_codec(format, [&]<class Codec>(Codec) {
     const int count = in_whole_blocks(columns);
-    RoundedTail tail = round_row(scratch, count, largest, limit, Codec::kOffset, codes);
-    if (kPairsProducts && format == Format::int8)
-      tail.initial_sum = pairing_correction(codes, count);
-    write(rounded + rounded_code_floats<Codec>(columns), tail);
-  };
-  if (format == Format::ternary)
-    return round(TernaryCodec{}, copy_for_ternary(row, columns, scratch), 127);
-  round(Int8Codec{}, rotate(row, columns, scratch), activation_limit(columns));
+    char* tail = reinterpret_cast<char*>(rounded) + Codec::tail_offset(columns);
+    if constexpr (!kWideSums && __is_same(Codec, Int8Codec)) {
+      write(tail, round_within_limits(scratch, count, largest, rounded));
+    } else {
+      write(tail, round_evenly<Codec>(scratch, count, largest, rounded));
+    }
+  });
 }
 
 }  // namespace dunnock::DUNNOCK_ISA

@@ -68,38 +68,42 @@ struct Tile {
     shared_lookahead = lookahead;
   }
 
- private:
-  // Whichever operand is smaller waits in registers while the other passes through one.
   DUNNOCK_INLINE void step(const char* weights, size_t panel_stride, const Input* input,
                            size_t input_stride) {
-    if constexpr (kRows < kVectors) {
-      decltype(Codec::splat_input(input)) inputs[kRows];
-      DUNNOCK_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        inputs[row] = Codec::splat_input(input + row * input_stride);
-      }
-      DUNNOCK_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const auto loaded = Codec::load_half(weights + v / 2 * panel_stride, v % 2);
+    DUNNOCK_UNROLL
+    for (int plane = 0; plane < Codec::kPlanes; ++plane) {
+      const auto weights_of = [&](int vector) DUNNOCK_INLINE_LAMBDA {
+        return Codec::load_half(weights + vector / 2 * panel_stride, vector % 2, plane);
+      };
+      const auto input_of = [&](int row) DUNNOCK_INLINE_LAMBDA {
+        return Codec::splat_input(input + row * input_stride, plane);
+      };
+      // Whichever operand is smaller waits in registers while the other passes through one.
+      if constexpr (kRows < kVectors) {
+        Vector inputs[kRows];
         DUNNOCK_UNROLL
-        for (int row = 0; row < kRows; ++row) {
-          sums[row][v] = dot(loaded, inputs[row], sums[row][v]);
-        }
-      }
-    } else {
-      decltype(Codec::load_half(weights, 0)) loaded[kVectors];
-      DUNNOCK_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        loaded[v] = Codec::load_half(weights + v / 2 * panel_stride, v % 2);
-      }
-      DUNNOCK_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const auto broadcast = Codec::splat_input(input + row * input_stride);
+        for (int row = 0; row < kRows; ++row) inputs[row] = input_of(row);
         DUNNOCK_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          sums[row][v] = dot(loaded[v], broadcast, sums[row][v]);
+          const Vector loaded = weights_of(v);
+          DUNNOCK_UNROLL
+          for (int row = 0; row < kRows; ++row) {
+            sums[row][v] = dot(loaded, inputs[row], sums[row][v]);
+          }
+        }
+      } else {
+        Vector loaded[kVectors];
+        DUNNOCK_UNROLL
+        for (int v = 0; v < kVectors; ++v) loaded[v] = weights_of(v);
+        DUNNOCK_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          const Vector broadcast = input_of(row);
+          DUNNOCK_UNROLL
+          for (int v = 0; v < kVectors; ++v) sums[row][v] = dot(loaded[v], broadcast, sums[row][v]);
         }
       }
+      // Reading the words again for the next plane is free. Holding them takes registers.
+      if constexpr (Codec::kPlanes > 1) __asm__("" : "+r"(weights));
     }
   }
 };

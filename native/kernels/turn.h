@@ -20,8 +20,7 @@ DUNNOCK_INLINE Floats uniforms(uint32_t stream, int first) {
 // The Box-Muller transform. Pair i is elements i and i + pairs, whatever the width of a vector.
 inline void fill_gaussian(uint64_t key, int pairs, float* output) {
   for_each_vector(pairs, [&](int i, int count) DUNNOCK_INLINE_LAMBDA {
-    Floats radius = -2.0f * log(uniforms(uint32_t(key), i));
-    for (int lane = 0; lane < kLanes; ++lane) radius[lane] = __builtin_sqrtf(radius[lane]);
+    const Floats radius = square_root(-2.0f * log(uniforms(uint32_t(key), i)));
     // Half the bearing is within a right angle of 0, where short series are enough.
     const Floats half = (uniforms(uint32_t(key >> 32), i) - 0.5f) * 3.14159265f;
     const Floats square = half * half;

@@ -69,7 +69,7 @@ std::unique_ptr<RowOp> make_input(Source source, Slot output) {
 }
 
 std::unique_ptr<RowOp> make_lookup(std::shared_ptr<const Matrix> table, Slot index, Slot output) {
-  require(table && table->format() != Format::ternary && index.width == 1 &&
+  require(table && table->format() <= Format::int8 && index.width == 1 &&
               output.width == table->columns(),
           "a lookup turns one integer into a row of its table, which is not ternary");
   const Needs needs = {{index}, {output}, table->read_scratch()};

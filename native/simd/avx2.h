@@ -40,44 +40,8 @@ DUNNOCK_INLINE void store_first(float* target, Floats values, int count) {
 #endif
 }
 
-// The integer dot product. Weights widen to 16 bits: that is as fast as multiplying bytes here,
-// cannot saturate as `maddubs` does, and leaves activations far more than 8 bits.
-using Activation = int16_t;
-constexpr int kDotInputs = 2;
-constexpr int kWeightOffset = 0;
-
-DUNNOCK_INLINE Ints load_codes(const char* codes) {
-  return (Ints)_mm256_cvtepi8_epi16(read<__m128i>(codes));
-}
-DUNNOCK_INLINE Ints splat_activations(const Activation* source) {
-  return splat(read<int32_t>(source));
-}
-
 // A tile uses all sixteen registers. Given the intrinsics, GCC moves sums between them and spills
 // some, which costs up to a third; the instructions are spelled out to keep each sum in place.
-DUNNOCK_INLINE Ints dot(Ints codes, Ints activations, Ints sum) {
-#ifdef DUNNOCK_EMULATED
-  sum += (Ints)_mm256_madd_epi16((__m256i)codes, (__m256i)activations);
-#else
-  Ints product;
-  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-          : "+x"(sum), "=x"(product)
-          : "x"(codes), "x"(activations));
-#endif
-  return sum;
-}
-
-#ifdef DUNNOCK_PAIRS_PRODUCTS
-// (a + y)(b + x) in place of ax + by: one product, and two additions more.
-DUNNOCK_INLINE Ints dot_crossed(Ints a, Ints b, Ints x, Ints y, Ints sum) {
-  Ints left, right;
-  __asm__("vpaddw %6, %3, %1\n\tvpaddw %5, %4, %2\n\tvpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0"
-          : "+x"(sum), "=&x"(left), "=&x"(right)
-          : "x"(a), "x"(b), "x"(x), "x"(y));
-  return sum;
-}
-#endif
-
 DUNNOCK_INLINE Floats dot(Floats weights, Floats inputs, Floats sum) {
 #ifdef DUNNOCK_EMULATED
   sum = multiply_add(weights, inputs, sum);
@@ -87,15 +51,30 @@ DUNNOCK_INLINE Floats dot(Floats weights, Floats inputs, Floats sum) {
   return sum;
 }
 
-// Four planes of unsigned bytes, each at most 2, times four groups of signed bytes.
-// Such small products cannot saturate, so they are added in 16 bits and widened once.
-DUNNOCK_INLINE Ints dot_planes(const Bits (&planes)[4], const Ints (&groups)[4], Ints sum) {
-  const auto product = [&](int plane) {
-    return _mm256_maddubs_epi16((__m256i)planes[plane], (__m256i)groups[plane]);
-  };
-  const __m256i shorts = _mm256_add_epi16(_mm256_add_epi16(product(0), product(1)),
-                                          _mm256_add_epi16(product(2), product(3)));
-  return dot((Ints)shorts, splat(0x00010001), sum);
+// Integer products, as kernels/integers.h describes them.
+constexpr bool kWideSums = false;
+constexpr int kWeightOffset = 128;
+
+DUNNOCK_INLINE Ints dot(Ints codes, Ints activations, Ints sum) {
+#ifdef DUNNOCK_EMULATED
+  sum =
+      (Ints)((PairBits)sum + (PairBits)_mm256_maddubs_epi16((__m256i)codes, (__m256i)activations));
+#else
+  Ints product;
+  __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+          : "+x"(sum), "=x"(product)
+          : "x"(codes), "x"(activations));
+#endif
+  return sum;
+}
+
+DUNNOCK_INLINE Ints load_factors(const char* multipliers) {
+  const __m128i bytes = _mm_cvtsi64_si128(read<int64_t>(multipliers));
+  return (Ints)_mm256_cvtepi8_epi16(_mm_unpacklo_epi8(bytes, bytes));
+}
+
+DUNNOCK_INLINE Ints add_scaled(Ints sum, Ints factors, Ints total) {
+  return (Ints)((Bits)total + (Bits)_mm256_madd_epi16((__m256i)sum, (__m256i)factors));
 }
 
 }  // namespace dunnock::DUNNOCK_ISA

@@ -39,33 +39,39 @@ DUNNOCK_INLINE void store_first(float* target, Floats values, int count) {
 #endif
 }
 
-// The integer dot product. `dpbusd` multiplies unsigned by signed bytes, so weights are stored
-// offset by 128, and each sum starts from -128 times the sum of its activations.
-using Activation = int8_t;
-constexpr int kDotInputs = 4;
-constexpr int kWeightOffset = 128;
-
-DUNNOCK_INLINE Ints load_codes(const char* codes) { return read<Ints>(codes); }
-DUNNOCK_INLINE Ints splat_activations(const Activation* source) {
-  return splat(read<int32_t>(source));
-}
-DUNNOCK_INLINE Ints dot(Ints codes, Ints activations, Ints sum) {
-  sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)activations);
-#ifndef DUNNOCK_EMULATED
-  __asm__("" : "+v"(sum));  // keeps GCC from copying the sum at every step
-#endif
-  return sum;
-}
-
 DUNNOCK_INLINE Floats dot(Floats weights, Floats inputs, Floats sum) {
   return multiply_add(weights, inputs, sum);
 }
 
-// Four planes of unsigned bytes, each at most 2, times four groups of signed bytes.
-DUNNOCK_INLINE Ints dot_planes(const Bits (&planes)[4], const Ints (&groups)[4], Ints sum) {
-  DUNNOCK_UNROLL
-  for (int plane = 0; plane < 4; ++plane) sum = dot((Ints)planes[plane], groups[plane], sum);
+// Integer products, as kernels/integers.h describes them.
+constexpr bool kWideSums = true;
+constexpr int kWeightOffset = 128;
+
+DUNNOCK_INLINE Ints dot(Ints codes, Ints activations, Ints sum) {
+#ifdef DUNNOCK_EMULATED
+  sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)activations);
+#else
+  // Given the intrinsic, GCC copies the sum at every step.
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(activations));
+#endif
   return sum;
+}
+
+// A group's sum fits 16 bits, so `dpwssd` can scale it, once the factor's upper half is zero.
+DUNNOCK_INLINE Ints load_factors(const char* multipliers) {
+#ifdef DUNNOCK_EMULATED
+  return __builtin_convertvector(read<Bytes>(multipliers), Ints);
+#else
+  return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(multipliers)) & 0xffff;
+#endif
+}
+
+DUNNOCK_INLINE Ints add_scaled(Ints sum, Ints factors, Ints total) {
+#ifdef DUNNOCK_EMULATED
+  return total + ((Ints)((Bits)sum << 16) >> 16) * factors;
+#else
+  return (Ints)_mm512_dpwssd_epi32((__m512i)total, (__m512i)sum, (__m512i)factors);
+#endif
 }
 
 }  // namespace dunnock::DUNNOCK_ISA

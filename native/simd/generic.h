@@ -42,33 +42,30 @@ DUNNOCK_INLINE void store_first(float* target, Floats values, int count) {
   store_by_lane(target, values, count);
 }
 
-// The integer dot product. One step multiplies kDotInputs inputs into every lane.
-using Activation = int16_t;
-constexpr int kDotInputs = 1;
-constexpr int kWeightOffset = 0;
-
-DUNNOCK_INLINE Ints load_codes(const char* codes) {
-  return __builtin_convertvector(read<Bytes>(codes), Ints);
-}
-DUNNOCK_INLINE Ints splat_activations(const Activation* source) { return splat(int32_t{*source}); }
-DUNNOCK_INLINE Ints dot(Ints codes, Ints activations, Ints sum) {
-  return sum + codes * activations;
-}
-
 DUNNOCK_INLINE Floats dot(Floats weights, Floats inputs, Floats sum) {
   return multiply_add(weights, inputs, sum);
 }
 
-// Four planes of unsigned bytes, each at most 2, times four groups of signed bytes.
-DUNNOCK_INLINE Ints dot_planes(const Bits (&planes)[4], const Ints (&groups)[4], Ints sum) {
-  DUNNOCK_UNROLL
-  for (int plane = 0; plane < 4; ++plane) {
-    DUNNOCK_UNROLL
-    for (int shift = 24; shift >= 0; shift -= 8) {
-      sum += (Ints)(planes[plane] << shift >> 24) * ((Ints)((Bits)groups[plane] << shift) >> 24);
-    }
-  }
-  return sum;
+// Integer products, as kernels/integers.h describes them. Every baseline multiplies 16-bit words.
+constexpr bool kWideSums = false;
+constexpr int kWeightOffset = 128;
+
+DUNNOCK_INLINE Ints dot(Ints codes, Ints activations, Ints sum) {
+  const PairBits weights = (PairBits)codes;
+  const PairBits even = (PairBits)((Pairs)((PairBits)activations << 8) >> 8);
+  const PairBits odd = (PairBits)((Pairs)activations >> 8);
+  return (Ints)((PairBits)sum + (weights & 0xff) * even + (weights >> 8) * odd);
+}
+
+DUNNOCK_INLINE Ints load_factors(const char* multipliers) {
+  const Bits factors = (Bits) __builtin_convertvector(read<Bytes>(multipliers), Ints);
+  return (Ints)(factors << 16 | (factors & 0xffff));
+}
+
+DUNNOCK_INLINE Ints add_scaled(Ints sum, Ints factors, Ints total) {
+  const auto low = [](Ints pairs) { return (Ints)((Bits)pairs << 16) >> 16; };
+  return (Ints)((Bits)total + (Bits)(low(sum) * low(factors)) +
+                (Bits)((sum >> 16) * (factors >> 16)));
 }
 
 }  // namespace dunnock::DUNNOCK_ISA

@@ -93,6 +93,13 @@ DUNNOCK_INLINE void fold_each(int count, float* results, Part part, Combine comb
 
 DUNNOCK_INLINE Floats magnitude(Floats values) { return (Floats)((Bits)values & 0x7fffffffu); }
 
+// The compiler makes one instruction of this loop.
+DUNNOCK_INLINE Floats square_root(Floats values) {
+  Floats roots;
+  for (int lane = 0; lane < kLanes; ++lane) roots[lane] = __builtin_sqrtf(values[lane]);
+  return roots;
+}
+
 DUNNOCK_INLINE Floats with_sign_of(Floats positive, Floats signed_values) {
   return (Floats)((Bits)positive | ((Bits)signed_values & 0x80000000u));
 }

@@ -19,7 +19,8 @@ class Format(enum.Enum):
     float16 = 1
     bfloat16 = 2
     int8 = 3
-    ternary = 4
+    int4 = 4
+    ternary = 5
 
 class Source(enum.Enum):
     token = 0
@@ -51,8 +52,6 @@ class Isa:
         """Rotate and round `rows`, given as bytes, into `codes` and `scales`."""
     def rounded_width(self, format: Format, columns: int, /) -> int:
         """The floats of a frame that a rounded input takes."""
-    def activation_limit(self, columns: int, /) -> int:
-        """The integer that a row's largest activation is rounded to."""
     def log_sum_exp(self, logits: NDArray[np.float32], /) -> float: ...
 
 class Output:

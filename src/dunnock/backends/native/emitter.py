@@ -10,7 +10,8 @@ from dunnock import _native
 from dunnock._native import Slot
 from dunnock.backends.native.broadcasting import UNSTRETCHED, Stretch, stretch_of
 from dunnock.backends.native.frame import Frame
-from dunnock.plan import Floats, Int8, Layout, Matrix, Value, ops
+from dunnock.backends.native.packing import format_of
+from dunnock.plan import Floats, Int4, Int8, Layout, Matrix, Value, ops
 from dunnock.plan.weights import format_name
 
 _COPY = ops.Map((ops.Instruction("copy", (0,)),))
@@ -184,7 +185,7 @@ class Emitter:
     def _rounded_for(self, matrix: Matrix, source: Slot) -> Slot:
         if isinstance(matrix, Floats):
             return self._off_port(source)
-        target = _native.Format.int8 if isinstance(matrix, Int8) else _native.Format.ternary
+        target = format_of(matrix)
         rounded = self._temporary(self._isa.rounded_width(target, source.width))
         self.program.round(target, source, rounded, self._wanted_only)
         return rounded
@@ -210,7 +211,7 @@ class Emitter:
     def _emit_linear(self, op: ops.Linear, source: Slot, output: Slot) -> None:
         self.program.label("round")
         kept = None
-        if isinstance(op.matrix, Int8) and op.matrix.kept_columns:
+        if isinstance(op.matrix, Int8 | Int4) and op.matrix.kept_columns:
             kept = self._gathered(source, op.matrix.kept_columns)
             source = self._without(source, op.matrix.kept_columns)
         source = self._rounded_for(op.matrix, source)

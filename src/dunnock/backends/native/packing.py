@@ -11,12 +11,16 @@ from dunnock.dtypes import name_of
 from dunnock.errors import DunnockError
 from dunnock.notices import Progress
 from dunnock.plan import Floats, Matrix, Ternary
-from dunnock.plan.weights import in_whole_blocks
+from dunnock.plan.weights import Int4Rows, format_name, in_whole_blocks
 
 _CHUNK_WEIGHTS = 1 << 20
 _MOST_COLUMNS = 1 << 17
 
 _Fill = Callable[[int, int], None]
+
+
+def format_of(matrix: Matrix) -> _native.Format:
+    return _native.Format[format_name(matrix)]
 
 
 def pack_all(
@@ -46,13 +50,13 @@ def _allocate(matrix: Matrix, runner: _native.Runner) -> tuple[_native.Matrix, _
     """An empty native matrix, and a function that fills a range of its rows."""
     rows, columns = matrix.shape
     if isinstance(matrix, Floats):
-        floats = _native.Matrix(runner, _native.Format[name_of(matrix.dtype)], rows, columns)
+        floats = _native.Matrix(runner, format_of(matrix), rows, columns)
         return floats, lambda start, stop: floats.pack(
             start, matrix.read(start, stop).view(np.uint8)
         )
 
     if isinstance(matrix, Ternary):
-        trits = _native.Matrix(runner, _native.Format.ternary, rows, columns)
+        trits = _native.Matrix(runner, format_of(matrix), rows, columns)
 
         def fill_trits(start: int, stop: int) -> None:
             padded = np.zeros((stop - start, in_whole_blocks(columns)), np.int8)
@@ -67,11 +71,15 @@ def _allocate(matrix: Matrix, runner: _native.Runner) -> tuple[_native.Matrix, _
     if matrix.kept_columns:
         kept_format = _native.Format[name_of(matrix.kept_dtype)]
         kept = _native.Matrix(runner, kept_format, rows, len(matrix.kept_columns))
-    codes = _native.Matrix(runner, _native.Format.int8, rows, columns, kept, matrix.kept_columns)
+    codes = _native.Matrix(runner, format_of(matrix), rows, columns, kept, matrix.kept_columns)
 
     def fill(start: int, stop: int) -> None:
         chunk = matrix.read(start, stop)
-        codes.pack(start, chunk.codes.view(np.uint8), chunk.scales)
+        if isinstance(chunk, Int4Rows):
+            given = np.hstack([chunk.nibbles, chunk.multipliers.view(np.uint8)])
+        else:
+            given = chunk.codes.view(np.uint8)
+        codes.pack(start, given, chunk.scales)
         if kept:
             kept.pack(start, chunk.kept.view(np.uint8))
 
