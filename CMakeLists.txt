@@ -50,7 +50,8 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/candidates/changing.cpp
   native/candidates/drawing.cpp
   native/candidates/measuring.cpp
-  native/candidates/narrowing.cpp)
+  native/candidates/narrowing.cpp
+  native/candidates/selection.cpp)
 target_link_libraries(_native PRIVATE dunnock_options Threads::Threads)
 
 # The one kernel source, over the given header of native/simd, with any further compiler flags.

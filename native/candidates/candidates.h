@@ -124,8 +124,7 @@ class Candidates {
   // These two only grow, and `logits_` says how much of them is in use.
   std::vector<int> ids_;
   std::vector<float> own_logits_;
-  std::vector<float> peaks_;  // scratch, as is the next
-  std::vector<uint64_t> ranks_;
+  std::vector<uint64_t> ranks_;  // scratch
 };
 
 }  // namespace dunnock

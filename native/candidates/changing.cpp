@@ -5,6 +5,7 @@
 
 #include "candidates/candidates.h"
 #include "candidates/numerics.h"
+#include "candidates/selection.h"
 #include "require.h"
 
 namespace dunnock {
@@ -12,10 +13,6 @@ namespace dunnock {
 namespace {
 
 using namespace passes;
-
-// Every CPU has vectors of this size, so this file needs no copy for each instruction set.
-typedef float Floats __attribute__((vector_size(16)));
-typedef int32_t Ints __attribute__((vector_size(16)));
 
 void require_temperature(double temperature) {
   require(temperature >= 1e-30 && temperature <= 1e30, "a temperature is from 1e-30 to 1e30");
@@ -116,22 +113,11 @@ void Candidates::bend(double square, double cube) {
 }
 
 bool Candidates::restrict(std::span<const int32_t> words) {
-  const int vocabulary = static_cast<int>(original_.size()), whole_words = vocabulary / 32;
+  const int vocabulary = static_cast<int>(original_.size());
   require(words.size() == size_t(divide_up(vocabulary, 32)), "a mask has one bit for each token");
   float* row = own_whole_row();
-  for (int word = 0; word < whole_words; ++word) {
-    if (words[word] == -1) continue;
-    const Ints bits = Ints{} + words[word];
-    for (int first = 0; first < 32; first += 4) {
-      Floats logits;
-      std::memcpy(&logits, row + 32 * word + first, 16);
-      logits = (bits & Ints{1, 2, 4, 8} << first) == 0 ? Floats{} - kInfinity : logits;
-      std::memcpy(row + 32 * word + first, &logits, 16);
-    }
-  }
-  for (int token = 32 * whole_words; token < vocabulary; ++token) {
-    if (!(words.back() >> token % 32 & 1)) row[token] = -kInfinity;
-  }
+  copy_allowed({row, original_.size()},
+               {reinterpret_cast<const uint32_t*>(words.data()), words.size()}, row);
   return kernels_.find_above(row, 0, vocabulary, -kInfinity) < vocabulary;
 }
 

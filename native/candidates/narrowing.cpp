@@ -7,6 +7,8 @@
 
 #include "candidates/candidates.h"
 #include "candidates/numerics.h"
+#include "candidates/selection.h"
+#include "memory.h"
 #include "require.h"
 
 namespace dunnock {
@@ -28,41 +30,16 @@ int bucket_of(float distance) {
 
 void Candidates::rank_best(int count) {
   require(count > 0, "at least one candidate must be kept");
-  const int size = this->size();
-  const size_t wanted = std::min(count, size);
-  const auto drop_the_worst = [&] {
-    std::nth_element(ranks_.begin(), ranks_.begin() + (wanted - 1), ranks_.end(), std::greater());
-    ranks_.resize(wanted);
-  };
-  // Each part of the row offers its largest logit. The best tokens are no worse than the last of
-  // the best offers, so most parts need no second look.
-  const int length = round_up(static_cast<int>(size / (8 * wanted + 1)) + 1, kRun);
-  peaks_.resize(divide_up(size, length));
+  // One for all candidates, which are many in a batch and short-lived in a beam search.
+  thread_local Workspace scratch;
   ranks_.clear();
-  for (int part = 0, start = 0; start < size; ++part, start += length) {
-    peaks_[part] = kernels_.largest(&logits_[start], std::min(length, size - start));
-    if (peaks_[part] > -kInfinity) ranks_.push_back(rank_of(peaks_[part], part));
+  for (const int i : find_best(logits_, count, scratch.reserve(selection_scratch(size())))) {
+    ranks_.push_back(rank_of(logits_[i], id(i)));
   }
-  float bar = -kInfinity;
-  if (ranks_.size() > wanted) {
-    drop_the_worst();
-    bar = just_below(value_of(ranks_.back()));
+  if (ranks_.size() > size_t(count)) {
+    std::nth_element(ranks_.begin(), ranks_.begin() + count, ranks_.end(), std::greater());
+    ranks_.resize(count);
   }
-  ranks_.clear();
-  // Whenever twice too many have gathered, the worse half goes and the bar rises. A later token
-  // that ties with it must lose only while ids come in order.
-  for (int part = 0, start = 0; start < size; ++part, start += length) {
-    if (peaks_[part] <= bar) continue;
-    const int stop = std::min(start + length, size);
-    for (int i = start; (i = kernels_.find_above(logits_.data(), i, stop, bar)) < stop; ++i) {
-      ranks_.push_back(rank_of(logits_[i], id(i)));
-      if (ranks_.size() == 2 * wanted) {
-        drop_the_worst();
-        bar = whole_ ? value_of(ranks_.back()) : just_below(value_of(ranks_.back()));
-      }
-    }
-  }
-  if (ranks_.size() > wanted) drop_the_worst();
   std::sort(ranks_.begin(), ranks_.end(), std::greater());
 }
 

@@ -10,6 +10,10 @@
 
 namespace dunnock::passes {
 
+// Every CPU has vectors of this size, so these passes need no copy for each instruction set.
+typedef float Floats __attribute__((vector_size(16)));
+typedef int32_t Ints __attribute__((vector_size(16)));
+
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // A changed logit stays within this, so that the difference of two is finite.
 constexpr float kLargestLogit = std::numeric_limits<float>::max() / 4;

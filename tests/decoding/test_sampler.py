@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dunnock import _native
+from dunnock.isa import chosen_isa
 from support.needs import shared
 from support.sampling import distribution, pipeline, row, sampler, softmax
 
@@ -311,3 +312,26 @@ def test_removing_losers_does_not_change_a_draw():
     pairs = [(whole.choose(logits, 0), narrowed.choose(logits, 0)) for _ in range(500)]
     assert all(first == second for first, second in pairs if first in best)
     assert 200 < sum(first in best for first, _ in pairs) < 450
+
+
+@pytest.mark.parametrize("size", [47, 769, 12289, 50257])
+def test_the_best_are_found_however_the_logits_lie(size):
+    random = np.random.default_rng(size)
+    normal = random.normal(size=size)
+    rows = [
+        normal,
+        np.sort(normal),
+        -np.sort(normal),
+        np.round(normal) * np.sign(random.normal(size=size)),  # ties, and both zeros
+        np.zeros(size),
+        normal * 10.0 ** random.integers(-44, 37, size),
+        np.where(np.arange(size) % 301 == 5, normal, -np.inf),
+        np.where(np.arange(size) == size - 1, 0, np.finfo("f").min),
+    ]
+    candidates = _native.Candidates(chosen_isa(), size, 1.0)
+    for logits in np.array(rows, np.float32):
+        order = np.argsort(-logits, kind="stable")[: np.isfinite(logits).sum()]
+        for count in (1, 2, 16, 50, 256):
+            assert candidates.reset(logits[None], 0)
+            candidates.keep_best(count)
+            np.testing.assert_array_equal(candidates.ids(), order[:count])
