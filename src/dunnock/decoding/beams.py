@@ -150,6 +150,7 @@ class BeamSearch(Decoding):
         for child in children:
             assert child.hypothesis.last is not None
             self._append(lease, child.feed, child.hypothesis.last.token)
+            self._guide(child.feed, child.constraint)
 
     def _complete(self) -> None:
         results, reason = self._finished.best, self._reason

@@ -45,7 +45,7 @@ class Continuation:
         self.drafted = self.accepted = 0
         self._task = task
         self._sampler = task.pipeline.sampler(seed=task.seed, sample=sample, prompt=task.prompt)
-        self._constraint = task.constraint and task.constraint.copy()
+        self.constraint = task.constraint and task.constraint.copy()
         self._limit, self._reason_at_limit = token_limit(speaker, task)
         self._stop_tokens = task.stop_tokens
         self._reading = Reading(speaker.tokenizer, task)
@@ -66,7 +66,7 @@ class Continuation:
 
     def advance(self, outputs: Outputs, row: int) -> int | None:
         """From a row of logits, the next token to feed, or None once `finish_reason` is set."""
-        sampler, constraint = self._sampler, self._constraint
+        sampler, constraint = self._sampler, self.constraint
         token = sampler.choose(outputs["logits"], row, constraint.allowed() if constraint else None)
         logprob = sampler.candidates.logprob(token)
         self._score += logprob
@@ -94,7 +94,7 @@ class Continuation:
     def draft(self, most: int) -> list[int]:
         """Tokens that are likely to come next. The text's last token is never fed."""
         most = min(most, self._limit - len(self._tokens) - 1)
-        return self._constraint.forced()[:most] if self._constraint and most > 0 else []
+        return self.constraint.forced()[:most] if self.constraint and most > 0 else []
 
     def _report(self, text: str) -> None:
         self._texts.append(text)

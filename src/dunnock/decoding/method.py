@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 from dunnock.decoding.continuation import token_limit
 from dunnock.decoding.results import Completion, Timing
@@ -9,6 +10,9 @@ from dunnock.decoding.speaker import Speaker, Task
 from dunnock.decoding.window import Window
 from dunnock.engine import PAGE_POSITIONS, Feed, Job, Lease, Sequence, pages_for
 from dunnock.notices import notice
+
+if TYPE_CHECKING:
+    from dunnock.decoding.constraints import Constraint
 
 
 class Decoding(ABC):
@@ -51,7 +55,14 @@ class Decoding(ABC):
         sequence = lease.start(two_way=len(self.prompt) * self._speaker.two_way)
         if self._prompt_sequence is None:
             self._prompt_sequence, self._started = sequence, time.perf_counter()
-        return Feed(sequence, self.prompt)
+        feed = Feed(sequence, self.prompt)
+        self._guide(feed, self._task.constraint)
+        return feed
+
+    def _guide(self, feed: Feed, constraint: "Constraint | None") -> None:
+        """Tells a rough head what to rescore. The constraint has taken all but the feed's draft."""
+        if constraint and self._speaker.scheduler.rescores:
+            feed.masks = constraint.masks(feed.tokens[len(feed.tokens) - feed.wanted + 1 :])
 
     def _begin_decoding(self) -> None:
         self._decode_started = self._decode_started or time.perf_counter()

@@ -14,12 +14,12 @@ from dunnock.decoding.stages import shaping, truncation
 from dunnock.decoding.stages.stage import Call, Function, NothingLeftError, Stateful, Turn
 from dunnock.decoding.stages.table import STAGES, stages_in_force
 from dunnock.decoding.stages.trace import Trace
+from dunnock.engine import Allowed
 from dunnock.errors import DunnockError
 from dunnock.options import Options
 from dunnock.text import Tokenizer
 
 Logits = NDArray[np.float32]
-Allowed = NDArray[np.int32]  # bit t % 32 of word t // 32 allows token t
 _Named = list[tuple[str, Function]]
 
 _NOTHING_LEFT = {

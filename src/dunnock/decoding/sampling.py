@@ -51,7 +51,7 @@ class Sampling(Decoding):
             self._begin_decoding()
 
         # Up to this length, all that a sample needs next is its last token.
-        plain_length = 0 if self._drafts or self._task.doses else self._window.context
+        plain_length = 0 if self._task.constraint or self._task.doses else self._window.context
         while lanes := self._fill_lanes(lease, prompt):
             feeds = [feed for _, feed in lanes]
             all_going = True
@@ -101,14 +101,15 @@ class Sampling(Decoding):
             # Prefix reuse finds what the last shower left, so only the newer tokens are run.
             self._replace(lease, feed, token, reusable=True)
             feed.noise = None
-            return
-        self._append(lease, feed, token)
-        if self._task.doses:
-            self._dose(continuation, feed)
-        elif self._drafts and room > 0:
-            most = min(room, feed.sequence.revocable - 1, _LONGEST_DRAFT)
-            feed.tokens += continuation.draft(most)
-            feed.wanted = len(feed.tokens)
+        else:
+            self._append(lease, feed, token)
+            if self._task.doses:
+                self._dose(continuation, feed)
+            elif self._drafts and room > 0:
+                most = min(room, feed.sequence.revocable - 1, _LONGEST_DRAFT)
+                feed.tokens += continuation.draft(most)
+                feed.wanted = len(feed.tokens)
+        self._guide(feed, continuation.constraint)
 
     def _dose(self, continuation: Continuation, feed: Feed) -> None:
         assert self._task.doses is not None

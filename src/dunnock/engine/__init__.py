@@ -1,6 +1,6 @@
 """Sequences, their cache pages, and the loop that runs them."""
 
-from dunnock.backends.protocol import PAGE_POSITIONS, Outputs
+from dunnock.backends.protocol import PAGE_POSITIONS, Allowed, Masks, Outputs
 from dunnock.engine.pages import PagePool, SlotPool, pages_for
 from dunnock.engine.scheduler import MOST_SEQUENCES, Feed, Job, Method, Scheduler
 from dunnock.engine.sequences import Lease, Sequence
@@ -8,9 +8,11 @@ from dunnock.engine.sequences import Lease, Sequence
 __all__ = [
     "MOST_SEQUENCES",
     "PAGE_POSITIONS",
+    "Allowed",
     "Feed",
     "Job",
     "Lease",
+    "Masks",
     "Method",
     "Outputs",
     "PagePool",

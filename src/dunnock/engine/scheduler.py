@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dunnock.backends.protocol import PAGE_POSITIONS, Backend, Noise, Outputs, Site, Span
+from dunnock.backends.protocol import PAGE_POSITIONS, Backend, Masks, Noise, Outputs, Site, Span
 from dunnock.engine.interrupts import DeferredInterrupt
 from dunnock.engine.pages import PagePool, SlotPool
 from dunnock.engine.sequences import Lease, Sequence
@@ -37,9 +37,10 @@ class Feed:
     """Tokens to append to a sequence. The last `wanted` of them give outputs.
 
     With noise, they leave the sequence's cache unlike a clean one, so it must not be reusable.
+    If the scheduler `rescores`, `masks` may say what a constraint allows in each wanted row.
     """
 
-    __slots__ = ("noise", "outputs", "row", "sequence", "tokens", "wanted")
+    __slots__ = ("masks", "noise", "outputs", "row", "sequence", "tokens", "wanted")
     # Once no tokens are left: the outputs of a whole step, and this feed's first row in them.
     outputs: Outputs
     row: int
@@ -49,6 +50,7 @@ class Feed:
         self.tokens = tokens
         self.wanted = wanted
         self.noise: Noise | None = None
+        self.masks: Masks = ()
 
     def output(self, name: str) -> NDArray[np.float32]:
         """`[wanted, size]`"""
@@ -86,7 +88,7 @@ class Job:
 class Perturbed(NamedTuple):
     """A second program over the same weights and cache, which takes a noise for each span."""
 
-    run: Callable[[Any, list[Span], list[Noise | None]], Outputs]  # given the cache first
+    run: Callable[[Any, list[Span], list[Noise | None], Masks], Outputs]  # given the cache first
     sites: tuple[Site, ...]
 
 
@@ -105,6 +107,20 @@ _Part = tuple[_Running, Feed, list[int]]  # the tokens of a feed that are in thi
 _NO_TOKENS: list[int] = []
 
 
+def _masks_of(spans: list[Span], parts: list[_Part]) -> Masks:
+    """One for each wanted row, or none at all if no feed has any."""
+    for _, feed, _ in parts:
+        if feed.masks:
+            break
+    else:
+        return ()
+    return [
+        feed.masks[row] if feed.masks else None
+        for (_, _, _, wanted, *_), (_, feed, _) in zip(spans, parts, strict=True)
+        for row in range(wanted)
+    ]
+
+
 class Scheduler:
     def __init__(
         self, backend: Backend, program: Any, cache: Any, pool: PagePool, slots: SlotPool
@@ -113,8 +129,10 @@ class Scheduler:
         self.pool = pool
         self.slots = slots
         self.chunk_tokens = CHUNK_TOKENS
+        self.rescores = False  # whether the program gains from masks
         self.compile_perturbed: Callable[[], Perturbed] | None = None  # if there is a plan
-        self._run, self._program, self._cache = backend.run, program, cache
+        self._run: Callable[..., Outputs] = backend.run
+        self._program, self._cache = program, cache
         self._copy_page = functools.partial(backend.copy_page, cache)
         self._copy_slot = functools.partial(backend.copy_slot, cache)
         # Any thread appends to these two. All else belongs to the holder of `_driving`.
@@ -222,9 +240,13 @@ class Scheduler:
         if not spans:
             return
         try:
+            masks = _masks_of(spans, parts) if self.rescores else ()
             if noised:
                 # Clean spans keep their bits there, so one read of the weights serves all.
-                outputs = self.perturbed.run(self._cache, spans, [part[1].noise for part in parts])
+                noises = [part[1].noise for part in parts]
+                outputs = self.perturbed.run(self._cache, spans, noises, masks)
+            elif masks:
+                outputs = self._run(self._program, self._cache, spans, masks)
             else:
                 outputs = self._run(self._program, self._cache, spans)
         except Exception as error:

@@ -31,6 +31,7 @@ def new_speaker(found: Found, runtime: Runtime) -> Speaker:
         scheduler = new_scheduler(body, runtime.backend, context, runtime.cache_mb)
     if isinstance(body, Plan):
         kept = runtime.backend.detached(body)
+        scheduler.rescores = body.rescores
         scheduler.compile_perturbed = functools.partial(_perturbed, kept, runtime.backend)
     return Speaker(
         scheduler,

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, cast
 
 from dunnock.decoding.constraints.constraint import Constraint
 from dunnock.decoding.constraints.healing import Healing
-from dunnock.decoding.constraints.lexicon import Allowed, holds, lexicon
+from dunnock.decoding.constraints.lexicon import holds, lexicon
+from dunnock.engine import Allowed
 from dunnock.options import Options
 from dunnock.text import Tokenizer
 

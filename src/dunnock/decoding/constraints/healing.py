@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Self
 
 from dunnock.decoding.constraints.constraint import Constraint
-from dunnock.decoding.constraints.lexicon import Allowed, Lexicon, holds
+from dunnock.decoding.constraints.lexicon import Lexicon, holds
+from dunnock.engine import Allowed
 
 if TYPE_CHECKING:
     from dunnock.decoding.constraints.matching import Matching

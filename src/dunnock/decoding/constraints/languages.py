@@ -11,7 +11,8 @@ import numpy as np
 from dunnock.decoding.constraints import gbnf, grammar, lark, schema
 from dunnock.decoding.constraints.grammar import NOTHING, ROOT, UNICODE, Ranges, Tokens
 from dunnock.decoding.constraints.lexemes import with_lexemes
-from dunnock.decoding.constraints.lexicon import MARKS, Allowed, Lexicon
+from dunnock.decoding.constraints.lexicon import MARKS, Lexicon
+from dunnock.engine import Allowed
 from dunnock.errors import DunnockError, listed
 from dunnock.text import Tokenizer
 from dunnock.text.tokenizer import check_text

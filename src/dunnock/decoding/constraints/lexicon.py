@@ -7,16 +7,15 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dunnock.decoding.constraints.grammar import UNICODE, Ranges, united
+from dunnock.engine import Allowed
 from dunnock.text import Tokenizer
 from dunnock.text.spelling import is_fixed, spellings
 
 if TYPE_CHECKING:
     import llguidance
 
-Allowed = NDArray[np.int32]  # bit t % 32 of word t // 32 allows token t
 
 MARKS = 63
 _SPECIAL = b"\xff"  # in no UTF-8, and how llguidance marks a special token

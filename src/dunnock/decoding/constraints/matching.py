@@ -11,7 +11,8 @@ from llguidance import LLMatcher
 from dunnock.decoding.constraints.constraint import Constraint
 from dunnock.decoding.constraints.drafts import Drafts
 from dunnock.decoding.constraints.languages import Language, failure
-from dunnock.decoding.constraints.lexicon import MARKS, Allowed, Lexicon, count, holds, members
+from dunnock.decoding.constraints.lexicon import MARKS, Lexicon, count, holds, members
+from dunnock.engine import Allowed
 from dunnock.errors import DunnockError, listed, shown
 from dunnock.text import Tokenizer, spelling
 from dunnock.text.spelling import Joint
