@@ -1,17 +1,19 @@
 """Models that are given as code, with random weights, beside the family and their own loops."""
 
 import dataclasses
-import os
 import runpy
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import nanogpt_model
 import torch
-from contest import Contest, hold, peak_megabytes, sampled
+from commands import cost_of, dunnock_run
+from contest import Contest, Rival, Row
+from entrants import Entrants
+from own_loop import own_loop
+from results import Figure
 
 import dunnock
 from dunnock.tools.bench import Workloads
@@ -41,30 +43,26 @@ def _saved_gpt(path: Path, config: nanogpt_model.Config) -> nanogpt_model.GPT:
     return module
 
 
-@torch.inference_mode()
-def _own_loop(next_logits: Callable[[list[int]], torch.Tensor]) -> float:
-    ids, started = [0], time.perf_counter()
-    for _ in range(_TOKENS):
-        ids.append(sampled(next_logits(ids)))
-    return _TOKENS / (time.perf_counter() - started)
-
-
 def _decoding(path: Path, rows: int, **arguments: object) -> Callable[[], float]:
     model = dunnock.load(path, _Numbers(rows), backend="native", **arguments)
     return partial(Workloads(model).decode, _TOKENS)
 
 
-def _nanogpt(path: Path, threads: int) -> list[Contest]:
+def _nanogpt(path: Path, threads: int) -> Row:
     module = _saved_gpt(path, _SMALL)
     load = partial(_decoding, path, _SMALL.vocab_size, threads=threads)
     stored, narrow = (load(code=nanogpt_model.__file__, bits=bits) for bits in (None, 8))
     family = partial(load, settings={"activation": "gelu"})
-    uncached = partial(_own_loop, lambda ids: module(torch.tensor([ids]), last_only=True)[0, 0])
-    return [
-        Contest("nanoGPT, 6 x 384, as stored", "the built-in family", stored, [family()]),
-        Contest("nanoGPT, 6 x 384, 8 bits", "the built-in family", narrow, [family(bits=8)]),
-        Contest("nanoGPT, 6 x 384, 8 bits", "its own loop, uncached", narrow, [uncached]),
+    uncached = partial(
+        own_loop, lambda ids: module(torch.tensor([ids]), last_only=True)[0, 0], _TOKENS
+    )
+    work = "Captured nanoGPT, 6 x 384"
+    yield Contest(f"{work}, as stored", stored, [Rival("the built-in family", {"": family()})])
+    rivals = [
+        Rival("the built-in family", {"": family(bits=8)}),
+        Rival("its own loop, uncached", {"": uncached}),
     ]
+    yield Contest(f"{work}, 8 bits", narrow, rivals)
 
 
 def _stream_mixer(path: Path, code: Path, threads: int) -> Contest:
@@ -80,32 +78,29 @@ def _stream_mixer(path: Path, code: Path, threads: int) -> Contest:
         return logits[0, 0]
 
     ours = _decoding(path, _MIXER["vocab_size"], code=str(code), bits=8, threads=threads)
-    theirs = partial(_own_loop, next_logits)
-    return Contest("Stream Mixer, 14 x 384, 8 bits", "its own `step` loop", ours, [theirs])
+    theirs = Rival("its own `step` loop", {"": partial(own_loop, next_logits, _TOKENS)})
+    return Contest("Captured Stream Mixer, 14 x 384, 8 bits", ours, [theirs])
 
 
-def _capturing(path: Path, *, fused: bool, threads: int) -> None:
+def _capturing(path: Path, *, fused: bool, threads: int) -> Row:
     _saved_gpt(path, dataclasses.replace(_GPT2, fused=fused))
     flags = ["--code", nanogpt_model.__file__, "--backend", "native", "--threads", threads]
-    attention = "fused" if fused else "written out"
     for run in ("first run", "second run"):
-        started = time.perf_counter()
-        peak = peak_megabytes(path, "A", "-n", 1, "--tokenizer", "gpt2", *flags)
-        print(
-            f"| Attention {attention}, {run} | {time.perf_counter() - started:.1f} | {peak:,.0f} |"
-        )
+        cost = cost_of(*dunnock_run(path, "A", "-n", 1, "--tokenizer", "gpt2", *flags))
+        work = f"Captured GPT-2 124M, attention {'fused' if fused else 'written out'}, {run}"
+        yield Figure(f"{work}, start to exit", cost.seconds, "s")
+        yield Figure(f"{work}, peak memory", cost.peak_megabytes, "MB")
 
 
-def measure(threads: int, rounds: int, stream_mixer: Path | None) -> None:
+def captured(entrants: Entrants) -> Row:
+    threads = entrants.threads
     torch.set_num_threads(threads)
-    print(f"\nCaptured models, {_TOKENS} tokens, {threads} threads; PyTorch {torch.__version__}\n")
+    entrants.versions["PyTorch"] = str(torch.__version__)
+    entrants.use_empty_cache()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        os.environ["DUNNOCK_CACHE_DIR"] = str(folder / "cache")
-        contests = _nanogpt(folder / "small.pt", threads)
-        if stream_mixer:
-            contests.append(_stream_mixer(folder / "mixer.pt", stream_mixer, threads))
-        hold(contests, rounds)
-        print("\n| GPT-2 124M at 1,024, start to exit | Seconds | Peak MB |\n|---|---|---|")
+        yield from _nanogpt(folder / "small.pt", threads)
+        if entrants.stream_mixer:
+            yield _stream_mixer(folder / "mixer.pt", entrants.stream_mixer, threads)
         for fused in (True, False):
-            _capturing(folder / f"large-{fused}.pt", fused=fused, threads=threads)
+            yield from _capturing(folder / f"large-{fused}.pt", fused=fused, threads=threads)

@@ -1,62 +1,79 @@
-"""Measuring in turns with a peer, as a shared machine's speed changes from minute to minute."""
+"""Measuring in turns with peers, as a shared machine's speed changes from minute to minute."""
 
 import statistics
-import subprocess
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import torch
+from results import SPEED, Comparison, Figure
 
-Measure = Callable[[], float]  # tokens a second
+Measure = Callable[[], float]
+
+# A peer's setting is given up once it has trailed the best by this factor in each of these rounds.
+_CLEAR_LOSS, _TRIAL_ROUNDS = 1.15, 2
 
 
-@dataclass
+@dataclass(frozen=True)
+class Rival:
+    name: str
+    settings: dict[str, Measure]  # the one with the best median counts
+    target: float | None = None  # for the ratio of our figure to its
+    most_rounds: int | None = None  # for one that is too slow to run in all
+
+
+@dataclass(frozen=True)
 class Contest:
     work: str
-    peer: str
     ours: Measure
-    theirs: list[Measure]  # in each of its configurations; the one with the best median counts
+    rivals: list[Rival]
+    unit: str = SPEED
 
 
-def hold(contests: list[Contest], rounds: int) -> None:
-    """Prints a table. Its ratio is the median of each round's own."""
-    speeds = [[[] for _ in range(1 + len(contest.theirs))] for contest in contests]
+Row = Iterator[Contest | Figure]  # each contest is held before the next is asked for
+
+
+def hold(contest: Contest, rounds: int) -> list[Comparison]:
+    if not contest.rivals:  # all were left out of the run
+        return []
+    ours: list[float] = []
+    theirs = [{name: [] for name in rival.settings} for rival in contest.rivals]
     for number in range(rounds):
-        print(f"Round {number + 1} of {rounds}", file=sys.stderr, flush=True)
-        for contest, (ours, *theirs) in zip(contests, speeds, strict=True):
-            turns = list(zip(contest.theirs, theirs, strict=True))
-            turns.insert(len(turns) // 2, (contest.ours, ours))
-            for measure, results in turns[:: -1 if number % 2 else 1]:
-                results.append(measure())
-    print("| Work | Dunnock, tokens/s | Peer | Its tokens/s | Ratio | Range of ratios |")
-    print("|---|---|---|---|---|---|")
-    for contest, (ours, *theirs) in zip(contests, speeds, strict=True):
-        best = max(theirs, key=statistics.median)
-        ratios = [mine / other for mine, other in zip(ours, best, strict=True)]
-        print(
-            f"| {contest.work} | {statistics.median(ours):,.0f} | {contest.peer} "
-            f"| {statistics.median(best):,.0f} | {statistics.median(ratios):.2f}x "
-            f"| {min(ratios):.2f} to {max(ratios):.2f} |"
+        turns = []
+        for rival, found in zip(contest.rivals, theirs, strict=True):
+            if number == _TRIAL_ROUNDS:
+                for name in _clear_losers(found, contest.unit):
+                    del found[name]
+            if rival.most_rounds is None or number < rival.most_rounds:
+                turns += [(rival.settings[name], figures) for name, figures in found.items()]
+        # Ours runs amid the first rival's settings, and the order alternates to cancel drift.
+        turns.insert(len(theirs[0]) // 2, (contest.ours, ours))
+        for measure, figures in turns[:: -1 if number % 2 else 1]:
+            figures.append(measure())
+    comparisons = []
+    for rival, found in zip(contest.rivals, theirs, strict=True):
+        best = _best(found, contest.unit)
+        comparisons.append(
+            Comparison(
+                contest.work, contest.unit, ours, rival.name, best, found[best], rival.target
+            )
         )
+    return comparisons
 
 
-def sampled(logits: torch.Tensor) -> int:
-    """As a PyTorch script draws, at Dunnock's default temperature and top-k."""
-    best, candidates = logits.topk(50)
-    return int(candidates[torch.multinomial((best / 0.8).softmax(-1), 1)])
+def _merit(figure: float, unit: str) -> float:
+    return figure if unit == SPEED else 1 / figure
 
 
-def dunnock_run(*arguments: object) -> list[str]:
-    return [sys.executable, "-m", "dunnock", "run", "--quiet", *map(str, arguments)]
+def _best(found: dict[str, list[float]], unit: str) -> str:
+    return max(found, key=lambda name: _merit(statistics.median(found[name]), unit))
 
 
-def peak_megabytes(*arguments: object) -> float:
-    """Of a whole `dunnock run`. A small process starts it, as a child inherits the peak."""
-    script = (
-        "import resource, subprocess, sys;"
-        "subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True);"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    peak = int(subprocess.check_output([sys.executable, "-c", script, *dunnock_run(*arguments)]))
-    return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+def _clear_losers(found: dict[str, list[float]], unit: str) -> list[str]:
+    leader = found[_best(found, unit)]
+    return [
+        name
+        for name, figures in found.items()
+        if all(
+            _merit(ahead, unit) > _CLEAR_LOSS * _merit(behind, unit)
+            for ahead, behind in zip(leader, figures, strict=True)
+        )
+    ]

@@ -4,7 +4,8 @@ import time
 from functools import partial
 from typing import Any
 
-from contest import Contest, hold
+from contest import Contest, Rival, Row
+from entrants import EIGHT, Entrants
 
 import dunnock
 
@@ -64,10 +65,9 @@ def _speed(model: dunnock.Model, **options: Any) -> float:
     return len(done.tokens) / (time.perf_counter() - started - done.timing.prefill_seconds)
 
 
-def measure(source: str, threads: int, rounds: int) -> None:
-    model = dunnock.load(source, bits=8, threads=threads)
-    print(f"\nDecoding methods, {_TOKENS} tokens: {model}\n")
-    methods: dict[str, dict[str, Any]] = {
+def methods(entrants: Entrants) -> Row:
+    model = entrants.model(EIGHT)
+    cases: dict[str, dict[str, Any]] = {
         "Top-k off, and no other sampler": {"top_k": 0},
         **{f"`{name}`": {name: value, "top_k": 0} for name, value in _SAMPLERS.items()},
         **{f"`mirostat` {version}": {"mirostat": version} for version in (1, 2)},
@@ -75,11 +75,8 @@ def measure(source: str, threads: int, rounds: int) -> None:
         "`drugs`, H, Q and A": {"drugs": dict.fromkeys("HQA", 0.1)},
         "8 beams": {"beams": 8},
     }
-    plain = partial(_speed, model)
-    contests = [
-        Contest(work, "plain", partial(_speed, model, **options), [plain])
-        for work, options in methods.items()
-    ]
-    for contest in contests:  # the first use builds tables that are then kept
-        contest.ours()
-    hold(contests, rounds)
+    plain = Rival("plain decoding", {"": partial(_speed, model)})
+    for work, options in cases.items():
+        ours = partial(_speed, model, **options)
+        ours()  # the first use builds tables that are then kept
+        yield Contest(work, ours, [plain])

@@ -1,9 +1,15 @@
-"""How long a decode step spends in Python: its whole time, less its calls of the C++ core."""
+"""What decoding costs beside the weights: time in Python, and memory."""
 
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
+
+from commands import cost_of, dunnock_run
+from contest import Row
+from entrants import EIGHT, STORED, Entrants
+from results import Figure
 
 import dunnock
 from dunnock.decoding import sampler
@@ -43,7 +49,7 @@ def _between_runs(
     return 1e6 * python / tokens, 1e6 * passes.seconds / tokens
 
 
-def python_share(model: dunnock.Model, tokens: int = 256) -> dict[str, float]:
+def _python_share(model: dunnock.Model, tokens: int = 256) -> dict[str, float]:
     """Microseconds per step. Python's figures include the request's set-up and the stopwatches.
 
     In a real generation, milliseconds pass between two turns of Python, and its code and data have
@@ -66,3 +72,13 @@ def python_share(model: dunnock.Model, tokens: int = 256) -> dict[str, float]:
         "The same, with the model's work replayed": warm,
         "Passes over the vocabulary, in C++": passes,
     }
+
+
+def overheads(entrants: Entrants) -> Row:
+    shares = [_python_share(entrants.model(EIGHT)) for _ in range(entrants.rounds)]
+    for what in shares[0]:
+        yield Figure(what, statistics.median(share[what] for share in shares), "us")
+    for width in (EIGHT, STORED):
+        flags = ("--ignore-eos", "--bits", width.bits, "--threads", entrants.threads)
+        peak = cost_of(*dunnock_run(entrants.source, "Hello", *flags)).peak_megabytes
+        yield Figure(f"Peak memory for 256 tokens, {width.name}", peak, "MB")

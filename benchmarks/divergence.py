@@ -1,0 +1,52 @@
+"""What narrow weights cost in accuracy, for Dunnock and llama.cpp on the same ids."""
+
+import collections
+import statistics
+
+import numpy as np
+import transformers_peer
+from commands import say
+from contest import Row
+from entrants import EIGHT, FOUR, Entrants
+from numpy.typing import NDArray
+from results import Figure
+
+_WINDOW, _WINDOWS = 512, 2
+_LIMITS = {EIGHT: None, FOUR: 0.08}
+
+
+def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def _mean_kl(exact: NDArray[np.float32], narrow: NDArray[np.float32], vocabulary: int) -> float:
+    p, q = (_log_softmax(logits[:, :vocabulary]) for logits in (exact, narrow))
+    return float((np.exp(p) * (p - q)).sum(axis=1).mean())
+
+
+def divergence(entrants: Entrants) -> Row:
+    if entrants.text is None:
+        say("The divergence from float32 is left out, as it needs --text.")
+        return
+    model, peer = entrants.model(EIGHT), entrants.llama_cpp()
+    wanted, vocabulary = _WINDOW * _WINDOWS, model._speaker.vocabulary
+    with entrants.text.open(encoding="utf-8", errors="replace") as file:
+        ids = model.tokenizer.encode(file.read(32 * wanted))
+    if len(ids) < wanted:
+        raise SystemExit(f"{entrants.text} has {len(ids)} tokens, and {wanted:,} are needed.")
+    found = collections.defaultdict(list)
+    for start in range(0, wanted, _WINDOW):
+        text, exact = model.tokenizer.decode(ids[start : start + _WINDOW]), None
+        for width, limit in _LIMITS.items():
+            # llama.cpp takes only text, so everyone gets the ids that it makes of it.
+            window, theirs = peer.logits(entrants.gguf(width), text)
+            if exact is None:
+                arguments = (entrants.folder, entrants.threads, window)
+                exact = entrants.apart("transformers", transformers_peer.logits, *arguments)
+            ours = entrants.model(width).logits(window)
+            found[width.name, limit].append(_mean_kl(exact, ours, vocabulary))
+            found[f"llama.cpp {width.gguf}", None].append(_mean_kl(exact, theirs, vocabulary))
+    for (name, limit), means in found.items():
+        work = f"Mean KL from float32 on {entrants.text.name}, {name}"
+        yield Figure(work, statistics.fmean(means), "nats", limit)
