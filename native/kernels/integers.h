@@ -15,12 +15,15 @@
 namespace dunnock::DUNNOCK_ISA {
 
 constexpr int kLaneInputs = 4;
-constexpr int kGroupVectors = kGroup / kLanes;
 
-// What keeps narrow sums of 8-bit weights exact. The 16 products of a half add up to no more than
+// What keeps narrow sums of 8-bit weights exact. The 8 products of a half add up to no more than
 // the length of its weights times that of its activations, which is less than 2^15. AVX2 also
 // saturates each pair of products, whose weights are at most 255, hence the limit on a pair.
-constexpr int kLongestWeights = 255, kLongestActivations = 128, kLargestPair = 128;
+// Groups of 32 would be a tenth faster, but leave activations so coarse that the KL rises by a
+// third.
+constexpr int kInt8Group = 16;
+constexpr int kLongestWeights = 229, kLongestActivations = 143, kLargestPair = 128;
+static_assert(kLongestWeights * kLongestActivations < 1 << 15);
 
 // Of a row of rounded activations, which is its codes, or groups of them, and then this.
 struct RoundedTail {
@@ -28,17 +31,20 @@ struct RoundedTail {
   int32_t first_sum;  // if the codes are not in groups
 };
 
+template <int kInputs>
 struct RoundedGroup {
   int32_t first_sum;
   int32_t factors;  // for narrow sums: the steps of each half's codes, as multiples of the scale
-  int8_t codes[kGroup];
+  int8_t codes[kInputs];
 };
 
 // A panel is the codes of whole rotation blocks, and then the scales of its rows.
-template <int kBits, int kStoredOffset, int kMultiplierBytes = 0>
+template <int kBits, int kStoredOffset, int kInputsInGroup, int kMultiplierBytes = 0>
 struct IntegerCodec {
   using Input = int8_t;
   using Vector = Ints;
+  using Group = RoundedGroup<kInputsInGroup>;
+  static constexpr int kGroupInputs = kInputsInGroup;
   static constexpr int kOffset = kStoredOffset;
   static constexpr bool kInGroups = !kWideSums || kMultiplierBytes > 0;
 
@@ -47,14 +53,13 @@ struct IntegerCodec {
   static constexpr int kPlanes = 8 / kBits;
   static constexpr int kStepInputs = kPlanes * kLaneInputs;
   static constexpr int kStepBytes = kPanelWidth * kLaneInputs;
-  static constexpr int kGroupSteps = kGroup / kStepInputs;
+  static constexpr int kGroupSteps = kGroupInputs / kStepInputs;
   static constexpr int kGroupBytes = kGroupSteps * kStepBytes + kMultiplierBytes;
 
-  static constexpr size_t scales_offset(int columns) {
-    return static_cast<size_t>(in_whole_blocks(columns) / kGroup) * kGroupBytes;
-  }
+  static constexpr size_t groups(int columns) { return in_whole_blocks(columns) / kGroupInputs; }
+  static constexpr size_t scales_offset(int columns) { return groups(columns) * kGroupBytes; }
   static constexpr size_t tail_offset(int columns) {
-    return in_whole_blocks(columns) / kGroup * (kInGroups ? sizeof(RoundedGroup) : kGroup);
+    return groups(columns) * (kInGroups ? sizeof(Group) : kGroupInputs);
   }
 
   static DUNNOCK_INLINE Ints load_half(const char* step, int half, int plane) {
@@ -64,20 +69,20 @@ struct IntegerCodec {
   static DUNNOCK_INLINE Ints splat_input(const Input* input, int plane) {
     return splat(read<int32_t>(input + plane * kLaneInputs));
   }
-  static DUNNOCK_INLINE Ints factors(const char*, int, const RoundedGroup& inputs) {
+  static DUNNOCK_INLINE Ints factors(const char*, int, const Group& inputs) {
     return splat(inputs.factors);
   }
 };
 
-struct Int8Codec : IntegerCodec<8, kWeightOffset> {};
+struct Int8Codec : IntegerCodec<8, kWeightOffset, kInt8Group> {};
 
-struct TernaryCodec : IntegerCodec<2, 1> {};
+struct TernaryCodec : IntegerCodec<2, 1, kRotationBlock> {};
 
 // The codes of each group are followed by its multipliers.
-struct Int4Codec : IntegerCodec<4, 8, kPanelWidth> {
+struct Int4Codec : IntegerCodec<4, 8, kGroup, kPanelWidth> {
   static constexpr int kMultipliersOffset = kGroupSteps * kStepBytes;
 
-  static DUNNOCK_INLINE Ints factors(const char* group, int half, const RoundedGroup&) {
+  static DUNNOCK_INLINE Ints factors(const char* group, int half, const Group&) {
     return load_factors(group + kMultipliersOffset + half * kLanes);
   }
 };

@@ -110,13 +110,13 @@ __attribute__((noinline)) void multiply_groups(const Product& product, int panel
   const size_t input_stride = view.input_stride * sizeof(float);
   const char* weights = view.weights;
   const auto* inputs = reinterpret_cast<const int8_t*>(view.input);
-  const auto group_of = [&](int row) -> const RoundedGroup& {
-    return *reinterpret_cast<const RoundedGroup*>(inputs + row * input_stride);
+  const auto group_of = [&](int row) -> const auto& {
+    return *reinterpret_cast<const typename Codec::Group*>(inputs + row * input_stride);
   };
   Tile<Codec, kPanels, kRows> tile;
   Ints totals[kRows][2 * kPanels];
   tile.for_each([&](int row, int vector, Ints&) { totals[row][vector] = Ints{}; });
-  for (int groups = in_whole_blocks(view.columns) / kGroup; groups > 0; --groups) {
+  for (size_t groups = Codec::groups(view.columns); groups > 0; --groups) {
     tile.for_each([&](int row, int, Ints& sum) { sum = splat(group_of(row).first_sum); });
     DUNNOCK_UNROLL
     for (int step = 0; step < kSteps; ++step) {
@@ -135,7 +135,7 @@ __attribute__((noinline)) void multiply_groups(const Product& product, int panel
     // Keeps the totals in memory, where they do not compete with the sums for registers.
     if constexpr (4 * kPanels * kRows > kTileSums) __asm__("" : "+m"(totals));
     weights += Codec::kGroupBytes;
-    inputs += sizeof(RoundedGroup);
+    inputs += sizeof(typename Codec::Group);
   }
   shared_lookahead.address = lookahead.address;
   tile.for_each([&](int row, int vector, Ints) DUNNOCK_INLINE_LAMBDA {

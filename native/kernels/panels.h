@@ -45,7 +45,7 @@ constexpr size_t int8_place(int row, size_t column) {
 // The longest weights that meet in one half of a narrow sum, squared, for a vector of rows.
 inline Floats longest_halves(const char* panel, int half, int columns) {
   Floats longest = {};
-  for (int group = 0; group < in_whole_blocks(columns) / kGroup; ++group) {
+  for (size_t group = 0; group < Int8Codec::groups(columns); ++group) {
     Floats squares[2] = {};
     for (int step = 0; step < Int8Codec::kGroupSteps; ++step, panel += Int8Codec::kStepBytes) {
       const Bits words = (Bits)Int8Codec::load_half(panel, half, 0) ^ kWeightOffset * 0x01010101u;
@@ -67,7 +67,7 @@ inline void shorten_long_rows(char* panel, int count, int columns) {
   const Floats longest[2] = {longest_halves(panel, 0, columns), longest_halves(panel, 1, columns)};
   for (int row = 0; row < count; ++row) {
     const float length = __builtin_sqrtf(longest[row / kLanes][row % kLanes]);
-    if (length < kLongestWeights + 1) continue;
+    if (length <= kLongestWeights) continue;
     const float factor = (kLongestWeights - kLengthSlack) / length;
     for (int column = 0; column < in_whole_blocks(columns); ++column) {
       char& byte = panel[int8_place(row, column)];
@@ -82,12 +82,12 @@ inline void shorten_long_rows(char* panel, int count, int columns) {
 template <class Codec>
 void pack_integers(const uint8_t* rows, size_t row_bytes, const float* scales, int count,
                    int columns, char* panel) {
-  const size_t groups = in_whole_blocks(columns) / kGroup;
+  const size_t groups = Codec::groups(columns), in_block = Codec::groups(kRotationBlock);
   // A block at a time, so that the part of the panel being filled stays in the first-level cache.
-  for (size_t start = 0; start < groups; start += kRotationBlock / kGroup) {
+  for (size_t start = 0; start < groups; start += in_block) {
     for (int row = 0; row < count; ++row) {
       const uint8_t* source = rows + row * row_bytes;
-      for (size_t group = start; group < start + kRotationBlock / kGroup; ++group) {
+      for (size_t group = start; group < start + in_block; ++group) {
         char* target = panel + group * Codec::kGroupBytes;
         DUNNOCK_UNROLL
         for (int step = 0; step < Codec::kGroupSteps; ++step) {

@@ -34,17 +34,22 @@ DUNNOCK_INLINE void store(float* target, Floats values, int count) {
   store_first(target, values, larger(count, 0));
 }
 
-// Lane i takes the value of lane i ^ kDistance.
+// Lane i takes the value of lane `sources[i]`, which is known at compile time.
+template <class Vector>
+DUNNOCK_INLINE Vector shuffle(Vector values, Ints sources) {
+#ifdef __clang__
+  Vector shuffled;
+  DUNNOCK_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) shuffled[lane] = values[sources[lane]];
+  return shuffled;
+#else
+  return __builtin_shuffle(values, sources);
+#endif
+}
+
 template <int kDistance, class Vector>
 DUNNOCK_INLINE Vector swap_lanes(Vector values) {
-#ifdef __clang__
-  Vector swapped;
-  DUNNOCK_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = values[lane ^ kDistance];
-  return swapped;
-#else
-  return __builtin_shuffle(values, lane_numbers() ^ kDistance);
-#endif
+  return shuffle(values, lane_numbers() ^ kDistance);
 }
 
 // Folds the lanes pairwise, always in the same order.

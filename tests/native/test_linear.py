@@ -18,8 +18,8 @@ ROW_COUNTS = [1, 2, 3, 4, 5, 6, 7, 13, 33]
 
 
 def longest_half(rows):
-    """Of each row: the greatest length of the 16 values that meet in one 16-bit sum."""
-    halves = np.square(rows, dtype=float).reshape(len(rows), -1, 8, 2, 2).sum(axis=(2, 4))
+    """Of each row: the greatest length of the 8 values that meet in one 16-bit sum."""
+    halves = np.square(rows, dtype=float).reshape(len(rows), -1, 4, 2, 2).sum(axis=(2, 4))
     return np.sqrt(halves.max(axis=(1, 2)))
 
 
@@ -75,9 +75,9 @@ def test_weights_are_rotated_and_rounded_to_nearest(isa, dtype, shape):
     stored, exact = stored_as(dtype, np.random.default_rng(1).standard_t(3, size=shape))
     codes, scales, _ = rounded(plan.Floats((stored,))).read(0, shape[0])
     rotated = rotate(exact.astype(np.float32))
-    finest = np.maximum(np.abs(rotated).max(axis=1) / 127, longest_half(rotated) / 253)
+    finest = np.maximum(np.abs(rotated).max(axis=1) / 127, longest_half(rotated) / 227.5)
     np.testing.assert_allclose(scales, finest, rtol=1e-5)
-    assert longest_half(codes).max() <= 255
+    assert longest_half(codes).max() <= 229
     assert np.abs(codes - rotated / scales[:, None]).max() < 0.501
 
 
@@ -125,11 +125,12 @@ def test_activations_round_to_the_nearest_of_the_finest_safe_steps(isa, columns)
     rotated = rotate(x)
     largest = np.abs(rotated).max(axis=1)[:, None]
     if isa.startswith(("generic", "avx2")):
-        halves = rotated.reshape(len(x), -1, 8, 2, 2)  # [rows, groups, lanes, halves, pair]
+        halves = rotated.reshape(len(x), -1, 4, 2, 2)  # [rows, groups, lanes, halves, pair]
         lengths = np.sqrt(np.square(halves).sum(axis=(2, 4), keepdims=True))
-        pairs = np.abs(halves.sum(axis=4, keepdims=True)).max(axis=2, keepdims=True)
-        steps = np.broadcast_to(np.maximum(lengths / 126, pairs / 127), halves.shape)
-        steps = steps.reshape(rotated.shape) + largest / 20_000  # as whole multiples
+        pairs = np.maximum(np.abs(halves), np.abs(halves.sum(axis=4, keepdims=True)))
+        pairs = pairs.max(axis=(2, 4), keepdims=True)
+        steps = np.broadcast_to(np.maximum(lengths / 141.5, pairs / 127), halves.shape)
+        steps = steps.reshape(rotated.shape) + largest / 15_000  # as whole multiples
     else:
         steps = largest / 127
     assert (np.abs(as_rounded(x) - rotated) <= 0.501 * steps).all()
@@ -138,9 +139,9 @@ def test_activations_round_to_the_nearest_of_the_finest_safe_steps(isa, columns)
 def hostile_blocks(random):
     """Blocks of 64 values whose products with their own codes are as large as can be."""
     blocks = [np.ones(64), random.choice([-1, 1], 64), *random.normal(size=(8, 64))]
-    for filled in (1, 2, 3, 4, 8):  # of the 16 values in each half of a group
-        half = np.arange(16).reshape(8, 1, 2) < filled
-        blocks.append(np.tile(np.broadcast_to(half, (8, 2, 2)).ravel(), 2))
+    for filled in (1, 2, 3, 4, 6):  # of the 8 values in each half of a group
+        half = np.arange(8).reshape(4, 1, 2) < filled
+        blocks.append(np.tile(np.broadcast_to(half, (4, 2, 2)).ravel(), 4))
     return np.concatenate([blocks, np.negative(blocks)])
 
 
@@ -148,10 +149,10 @@ def hostile_blocks(random):
 @pytest.mark.parametrize("rows", [1, 30])
 def test_extreme_codes_neither_saturate_nor_overflow(isa, columns, rows):
     blocks = hostile_blocks(np.random.default_rng(3))
-    room = np.minimum(127.9 / np.abs(blocks).max(axis=1), 255.9 / longest_half(blocks))
+    room = np.minimum(127.9 / np.abs(blocks).max(axis=1), 229 / longest_half(blocks))
     codes = np.trunc(blocks * room[:, None])
     codes[codes == -127] = -128 if rows == 1 else -127
-    codes = codes[longest_half(codes) < 256]
+    codes = codes[longest_half(codes) <= 229]
     x = unrotate(np.tile(blocks, columns // 64).astype(np.float32), columns)[:rows]
     product = run(plan.linear(fed(x), int8_of(np.tile(codes, columns // 64))), rows)
     exact = as_rounded(x, 64) @ codes.T * (columns // 64)
