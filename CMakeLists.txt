@@ -35,6 +35,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/matrix.cpp
   native/memory.cpp
   native/pool.cpp
+  native/table.cpp
   native/runner/attention_op.cpp
   native/runner/experts_op.cpp
   native/runner/formula.cpp
@@ -42,6 +43,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/runner/linear_op.cpp
   native/runner/map_op.cpp
   native/runner/program.cpp
+  native/runner/rescore_op.cpp
   native/runner/row_ops.cpp
   native/runner/runner.cpp
   native/runner/scan_op.cpp

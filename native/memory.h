@@ -2,12 +2,19 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 
 namespace dunnock {
 
 constexpr int kLineFloats = 16;  // in a cache line
+
+// The bytes need not all exist.
+inline void prefetch_bytes(const void* start, size_t count) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(start);
+  for (size_t i = 0; i < count; i += 64) __builtin_prefetch(reinterpret_cast<void*>(address + i));
+}
 
 using Block = std::shared_ptr<char>;
 

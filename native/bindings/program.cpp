@@ -12,6 +12,7 @@
 #include "runner/experts_op.h"
 #include "runner/linear_op.h"
 #include "runner/map_op.h"
+#include "runner/rescore_op.h"
 #include "runner/row_ops.h"
 #include "runner/scan_op.h"
 
@@ -79,6 +80,9 @@ void bind_program(nb::module_& module) {
                        bool wanted_only) { self.add(make_input(source, output), wanted_only); })
       .def("lookup",
            [](NamedProgram& self, std::shared_ptr<Matrix> table, Slot index, Slot output,
+              bool wanted_only) { self.add(make_lookup(table, index, output), wanted_only); })
+      .def("lookup",
+           [](NamedProgram& self, std::shared_ptr<Table> table, Slot index, Slot output,
               bool wanted_only) { self.add(make_lookup(table, index, output), wanted_only); })
       .def("gather",
            [](NamedProgram& self, Slot input, std::vector<int> indices, Slot output,
@@ -158,6 +162,13 @@ void bind_program(nb::module_& module) {
           },
           "matrix"_a, "input"_a, "kept_input"_a.none(), "bias"_a.none(), "output"_a,
           "wanted_only"_a)
+      .def(
+          "rescore",
+          [](NamedProgram& self, std::shared_ptr<Table> exact, int count, Slot input,
+             OptionalSlot bias, Slot logits, bool wanted_only) {
+            self.add(make_rescore(exact, count, input, bias, logits), wanted_only);
+          },
+          "exact"_a, "count"_a, "input"_a, "bias"_a.none(), "logits"_a, "wanted_only"_a)
       .def(
           "remember",
           [](NamedProgram& self, int channel, OptionalSlot keys, Slot values) {

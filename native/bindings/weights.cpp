@@ -6,6 +6,7 @@
 #include "matrix.h"
 #include "require.h"
 #include "runner/runner.h"
+#include "table.h"
 
 namespace dunnock {
 
@@ -53,6 +54,12 @@ void pack(Matrix& matrix, int first_row, RawRows rows, std::optional<InputArray<
               scales ? scales->data() : nullptr);
 }
 
+void fill(Table& table, int first_row, RawRows rows) {
+  require(is_size(rows.shape(0)), "there must be rows");
+  const WithoutGil released;
+  table.fill(first_row, static_cast<int>(rows.shape(0)), rows.data(), rows.shape(1));
+}
+
 }  // namespace
 
 void bind_weights(nb::module_& module, nb::class_<Isa>& isa) {
@@ -86,6 +93,11 @@ void bind_weights(nb::module_& module, nb::class_<Isa>& isa) {
           "kept_columns"_a = std::vector<int>())
       .def("pack", pack, "first_row"_a, "rows"_a.noconvert(), "scales"_a = nb::none())
       .def_prop_ro("nbytes", &Matrix::bytes);
+
+  nb::class_<Table>(module, "Table")
+      .def("__init__", [](Table* self, Runner& runner, Format format, int rows,
+                          int columns) { new (self) Table(runner.arena(), format, rows, columns); })
+      .def("fill", fill, "first_row"_a, "rows"_a.noconvert());
 }
 
 }  // namespace dunnock

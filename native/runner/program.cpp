@@ -10,12 +10,6 @@ namespace {
 constexpr int kTasksPerThread = 4;  // enough to even out, and few enough to keep rows together
 constexpr size_t kMostFetchedConstants = 2048;
 constexpr size_t kOpBytes = 256;  // about the largest
-
-void prefetch_bytes(const void* start, size_t count) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(start);
-  for (size_t i = 0; i < count; i += 64) __builtin_prefetch(reinterpret_cast<void*>(address + i));
-}
-
 }  // namespace
 
 Program::Program(const Kernels& kernels, Layout layout)

@@ -71,11 +71,20 @@ std::unique_ptr<RowOp> make_input(Source source, Slot output) {
 std::unique_ptr<RowOp> make_lookup(std::shared_ptr<const Matrix> table, Slot index, Slot output) {
   require(table && table->format() <= Format::int8 && index.width == 1 &&
               output.width == table->columns(),
-          "a lookup turns one integer into a row of its table, which is not ternary");
+          "a lookup turns one integer into a row of its table, which is not int4 or ternary");
   const Needs needs = {{index}, {output}, table->read_scratch()};
   // A row is scattered through its panel, so every element is a load of its own.
   return row_op(needs, 4.0 * output.width, [=](Step& step, int row, float* scratch) {
     table->read_row(step.index(index, row, 0, table->rows()), scratch, step.at(output, row));
+  });
+}
+
+std::unique_ptr<RowOp> make_lookup(std::shared_ptr<const Table> table, Slot index, Slot output) {
+  require(table && index.width == 1 && output.width == table->columns(),
+          "a lookup turns one integer into a row of its table");
+  return row_op({{index}, {output}}, output.width, [=](Step& step, int row, float*) {
+    step.kernels.widen(table->format(), table->row(step.index(index, row, 0, table->rows())),
+                       output.width, step.at(output, row));
   });
 }
 

@@ -6,6 +6,7 @@
 
 #include "matrix.h"
 #include "runner/op.h"
+#include "table.h"
 
 namespace dunnock {
 
@@ -16,6 +17,7 @@ std::unique_ptr<RowOp> make_input(Source source, Slot output);
 
 // The row of `table` that an int32 names.
 std::unique_ptr<RowOp> make_lookup(std::shared_ptr<const Matrix> table, Slot index, Slot output);
+std::unique_ptr<RowOp> make_lookup(std::shared_ptr<const Table> table, Slot index, Slot output);
 
 // output[i] = input[indices[i]]
 std::unique_ptr<RowOp> make_gather(Slot input, std::vector<int> indices, Slot output);

@@ -124,6 +124,12 @@ class Matrix:
     @property
     def nbytes(self) -> int: ...
 
+class Table:
+    """Floats in plain rows."""
+
+    def __init__(self, runner: Runner, format: Format, rows: int, columns: int, /) -> None: ...
+    def fill(self, first_row: int, rows: NDArray[np.uint8]) -> None: ...
+
 class Slot:
     def __init__(self, space: int, offset: int, width: int, /) -> None: ...
     @property
@@ -162,7 +168,9 @@ class Program:
         """What a profile calls the ops that are added from now on."""
     def port(self, width: int, /) -> Slot: ...
     def input(self, source: Source, output: Slot, wanted_only: bool, /) -> None: ...
-    def lookup(self, table: Matrix, index: Slot, output: Slot, wanted_only: bool, /) -> None: ...
+    def lookup(
+        self, table: Matrix | Table, index: Slot, output: Slot, wanted_only: bool, /
+    ) -> None: ...
     def gather(
         self, input: Slot, indices: Sequence[int], output: Slot, wanted_only: bool, /
     ) -> None: ...
@@ -255,6 +263,15 @@ class Program:
         kept_input: Slot | None,
         bias: Slot | None,
         output: Slot,
+        wanted_only: bool,
+    ) -> None: ...
+    def rescore(
+        self,
+        exact: Table,
+        count: int,
+        input: Slot,
+        bias: Slot | None,
+        logits: Slot,
         wanted_only: bool,
     ) -> None: ...
     def remember(self, channel: int, keys: Slot | None, values: Slot) -> None: ...

@@ -3,19 +3,21 @@
 import numpy as np
 import pytest
 
-from dunnock import plan
+from dunnock import _native, plan
+from dunnock.backends.native import NativeBackend
 from dunnock.backends.numpy import NumpyBackend
 from dunnock.plan import ops, passes, printing
 from dunnock.plan.weights import hollow, rotate, unrotate
 from support.narrow import four_bits
-from support.plans import fed, run, stored_as
-
-BACKENDS = {"numpy": NumpyBackend}
+from support.plans import fed, run, scan, stored_as
 
 
-@pytest.fixture(params=BACKENDS)
-def backend(request):
-    return BACKENDS[request.param]()
+@pytest.fixture(params=["numpy", *_native.instruction_sets()])
+def backend(request, monkeypatch):
+    if request.param == "numpy":
+        return NumpyBackend()
+    monkeypatch.setenv("DUNNOCK_ISA", request.param)
+    return NativeBackend(2)
 
 
 def head(x, rough, bias=None, exact=None):
@@ -57,7 +59,7 @@ def test_the_oracle_multiplies_four_bits(kept):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize(("tokens", "width"), [(1, 64), (255, 7), (257, 100), (9001, 72)])
+@pytest.mark.parametrize(("tokens", "width"), [(1, 64), (255, 7), (257, 100), (13001, 72)])
 def test_the_best_are_exact_and_the_rest_stay_rough(backend, dtype, tokens, width):
     random = np.random.default_rng(tokens)
     stored, weights = stored_as(dtype, random.normal(size=(tokens, width)))
@@ -88,6 +90,54 @@ def test_a_mask_adds_the_best_of_what_it_allows_even_under_a_cap(backend):
     np.testing.assert_allclose(got, np.tanh(expected / 30) * 30, atol=3e-5)
     with pytest.raises(ValueError, match="each wanted row needs a mask"):
         run_masked(capped, spans, masks[1:], backend)
+
+
+def test_ties_go_to_the_lower_id(backend):
+    random = np.random.default_rng(2)
+    weights, x = random.normal(size=(20000, 64)).astype("f"), random.normal(size=(1, 64))
+    bias = random.choice(3, 20000, p=[0.5, 0.495, 0.005]).astype("f")
+    flat, _ = four_bits(np.zeros_like(weights))
+    allowed = random.random(20000) < 0.1
+    value = head(fed(x), flat, bias, plan.Floats((weights,)))
+    (got,) = run_masked(value, [([0], 0, [], 1, 0, 0)], [mask_of(allowed)], backend)
+    assert set(np.flatnonzero(got != bias)) == {*best(bias), *best(bias, allowed)}
+
+
+def test_a_nan_is_not_hidden(backend):
+    weights, bias = np.ones((20000, 64), "f"), np.zeros(20000, "f")
+    bias[[0, 777, 19999]] = np.nan
+    value = head(fed(np.ones((2, 64))), four_bits(0 * weights)[0], bias, plan.Floats((weights,)))
+    got = run(value, 2, backend)
+    np.testing.assert_array_equal(got, [bias + 64 * (np.arange(20000) <= 256)] * 2)
+
+
+def test_within_a_scan_and_before_a_cache(backend):
+    random = np.random.default_rng(3)
+    weights, x = random.normal(size=(200, 64)).astype("f"), random.normal(size=(6, 64)).astype("f")
+    parts = four_bits(weights)[0], None, plan.Floats((weights,))
+    scanned = scan(lambda state, new: (head(state, *parts), new), 64, fed(x))
+    expected = np.vstack([np.zeros((1, 200)), x[:-1] @ weights.T])
+    for value in (scanned, plan.shift(head(fed(x), *parts), channel=0)):
+        np.testing.assert_allclose(run(value, 6, backend), expected, atol=3e-5)
+
+
+def test_a_tied_table_is_read_once_and_outlives_its_source():
+    weights, read = np.random.default_rng(4).normal(size=(200, 64)).astype("f"), []
+
+    class Counted:
+        shape, dtype = weights.shape, weights.dtype
+
+        def __getitem__(self, rows):
+            read.append(len(weights[rows]))
+            return weights[rows]
+
+    table, backend = plan.Floats((Counted(),)), NativeBackend(2)
+    x = plan.lookup(table, plan.token())
+    backend.compile(plan.Plan({"out": x}))
+    backend.compile(whole := plan.Plan({"out": head(x, four_bits(weights)[0], None, table)}))
+    got = run(backend.detached(whole), 9, backend)
+    np.testing.assert_allclose(got, weights[:9] @ weights.T, atol=3e-5)
+    assert sum(read) == 200
 
 
 def test_passes_and_printing_carry_the_exact_weights():

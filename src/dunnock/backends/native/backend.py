@@ -1,14 +1,12 @@
 """The protocol, over the extension's runner."""
 
-import weakref
-
 from dunnock import _native
 from dunnock.backends.native.cores import default_threads, usable_cpus
 from dunnock.backends.native.lowering import lower
-from dunnock.backends.native.packing import pack_all
+from dunnock.backends.native.packing import Packed
 from dunnock.isa import chosen_isa
 from dunnock.notices import notice
-from dunnock.plan import Layout, Matrix, Plan, ops
+from dunnock.plan import Layout, Plan, ops
 from dunnock.plan.passes import with_matrices
 from dunnock.plan.weights import format_name, hollow
 
@@ -28,26 +26,22 @@ class NativeBackend:
         self.runner = _native.Runner(self._isa, self.threads)
         self.run, self.run_noised = self.runner.run, self.runner.run_noised
         self.copy_page, self.copy_slot = self.runner.copy_page, self.runner.copy_slot
-        self._packed: weakref.WeakKeyDictionary[Matrix, _native.Matrix]
-        self._packed = weakref.WeakKeyDictionary()
+        self._packed = Packed(self.runner, self.threads)
 
     def compile(self, plan: Plan) -> _native.Program:
-        # Linears first and in order of use, so that a step reads memory from end to end.
-        in_order = sorted(plan.nested_values, key=lambda value: isinstance(value.op, ops.Lookup))
-        matrices = [matrix for value in in_order for matrix in ops.matrices_of(value.op)]
-        unpacked = [matrix for matrix in dict.fromkeys(matrices) if matrix not in self._packed]
-        self._packed.update(pack_all(unpacked, self.runner, self.threads))
+        self._packed.add(plan)
         return lower(plan, self._isa, self._packed)
 
     def detached(self, plan: Plan) -> Plan:
         matrices = {matrix for value in plan.nested_values for matrix in ops.matrices_of(value.op)}
         hollows = {matrix: hollow(matrix) for matrix in matrices}
-        self._packed.update({hollows[matrix]: self._packed[matrix] for matrix in matrices})
+        for matrix, twin in hollows.items():
+            self._packed.share(matrix, twin)
         return with_matrices(plan, hollows)
 
     def formats(self) -> list[_native.Format]:
         """Those of the matrices that it holds, and always one of floats and one of integers."""
-        names = {"float32", "int8", *map(format_name, self._packed)}
+        names = {"float32", "int8", *map(format_name, self._packed.panels)}
         return [each for each in _native.Format if each.name in names]
 
     def new_cache(self, layout: Layout, pages: int, slots: int = 0) -> _native.Cache:

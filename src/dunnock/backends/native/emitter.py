@@ -1,6 +1,6 @@
 """The native instructions for each op, once its operands and its result have slots."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import assert_never
 
 import numpy as np
@@ -10,7 +10,7 @@ from dunnock import _native
 from dunnock._native import Slot
 from dunnock.backends.native.broadcasting import UNSTRETCHED, Stretch, stretch_of
 from dunnock.backends.native.frame import Frame
-from dunnock.backends.native.packing import format_of
+from dunnock.backends.native.packing import Packed, format_of
 from dunnock.plan import Floats, Int4, Int8, Layout, Matrix, Value, ops
 from dunnock.plan.weights import format_name
 
@@ -40,9 +40,7 @@ def _label(op: ops.Op) -> str:
 
 
 class Emitter:
-    def __init__(
-        self, isa: _native.Isa, layout: Layout, packed: Mapping[Matrix, _native.Matrix]
-    ) -> None:
+    def __init__(self, isa: _native.Isa, layout: Layout, packed: Packed) -> None:
         self.program = _native.Program(isa, _native.Layout(*layout))
         self.frame = Frame()
         self._isa = isa
@@ -72,7 +70,8 @@ class Emitter:
             case ops.Input():
                 program.input(_native.Source[op.name], output, wanted_only)
             case ops.Lookup():
-                program.lookup(self._packed[op.matrix], operands[0], output, wanted_only)
+                table = self._packed.tables.get(op.matrix) or self._packed.panels[op.matrix]
+                program.lookup(table, operands[0], output, wanted_only)
             case ops.Linear():
                 self._emit_linear(op, operands[0], output)
             case ops.Experts():
@@ -200,7 +199,7 @@ class Emitter:
         padding = [(0, 0), (0, in_whole_panels(rows) - rows)]
         self.program.label(_label(op))
         self.program.experts(
-            [self._packed[matrix] for matrix in op.matrices],
+            [self._packed.panels[matrix] for matrix in op.matrices],
             choices,
             inputs * (choices.width // len(inputs)),
             None if op.biases is None else self.constant(np.pad(op.biases, padding)),
@@ -209,23 +208,22 @@ class Emitter:
         )
 
     def _emit_linear(self, op: ops.Linear, source: Slot, output: Slot) -> None:
-        self.program.label("round")
-        kept = None
+        program, wanted_only = self.program, self._wanted_only
+        program.label("round")
+        kept, rest = None, source
         if isinstance(op.matrix, Int8 | Int4) and op.matrix.kept_columns:
             kept = self._gathered(source, op.matrix.kept_columns)
-            source = self._without(source, op.matrix.kept_columns)
-        source = self._rounded_for(op.matrix, source)
-        width = in_whole_panels(output.width)
-        bias = None if op.bias is None else np.pad(op.bias, (0, width - output.width))
-        self.program.label(_label(op))
-        self.program.linear(
-            self._packed[op.matrix],
-            source,
-            kept,
-            self._optional(bias),
-            resized(output, width),
-            self._wanted_only,
-        )
+            rest = self._without(source, op.matrix.kept_columns)
+        rest = self._rounded_for(op.matrix, rest)
+        padded = resized(output, in_whole_panels(output.width))
+        padding = (0, padded.width - output.width)
+        bias = None if op.bias is None else self.constant(np.pad(op.bias, padding))
+        program.label(_label(op))
+        program.linear(self._packed.panels[op.matrix], rest, kept, bias, padded, wanted_only)
+        if isinstance(op, ops.Head) and op.exact:
+            exact, source = self._packed.tables[op.exact], self._off_port(source)
+            program.label("rescore")
+            program.rescore(exact, ops.RESCORED, source, bias, output, wanted_only)
 
     def _without(self, source: Slot, columns: Sequence[int]) -> Slot:
         mask = np.ones(source.width)

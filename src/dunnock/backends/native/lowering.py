@@ -6,13 +6,12 @@ from collections.abc import Container, Mapping, Sequence
 from dunnock import _native
 from dunnock._native import Slot
 from dunnock.backends.native.emitter import Emitter, in_whole_panels, resized
-from dunnock.plan import Layout, Matrix, Plan, Value, apply, ops
+from dunnock.backends.native.packing import Packed
+from dunnock.plan import Layout, Plan, Value, apply, ops
 from dunnock.plan.graph import ancestry
 
-_Packed = Mapping[Matrix, _native.Matrix]
 
-
-def lower(plan: Plan, isa: _native.Isa, packed: _Packed) -> _native.Program:
+def lower(plan: Plan, isa: _native.Isa, packed: Packed) -> _native.Program:
     lowering = _Lowering(isa, plan.layout, packed)
     program = lowering.emitter.program
     # Only what reaches the cache matters in a row whose outputs nobody wants. That spares
@@ -30,7 +29,7 @@ def lower(plan: Plan, isa: _native.Isa, packed: _Packed) -> _native.Program:
 
 
 def _lower_body(
-    body: Plan, operands: Sequence[Value], isa: _native.Isa, packed: _Packed
+    body: Plan, operands: Sequence[Value], isa: _native.Isa, packed: Packed
 ) -> _native.Program:
     if any(
         isinstance(each.op, ops.Input | ops.Attention | ops.Shift | ops.Scan)
@@ -117,7 +116,7 @@ def _made_in_place(plan: Plan) -> dict[Value, Value]:
 
 
 class _Lowering:
-    def __init__(self, isa: _native.Isa, layout: Layout, packed: _Packed) -> None:
+    def __init__(self, isa: _native.Isa, layout: Layout, packed: Packed) -> None:
         self.emitter = Emitter(isa, layout, packed)
         self.ports: list[Slot] = []  # that a body may read
         self._isa = isa

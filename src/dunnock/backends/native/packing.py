@@ -1,7 +1,8 @@
-"""A plan's matrices into the kernels' panels, a few rows at a time."""
+"""A plan's matrices into the kernels' panels or plain tables, a few rows at a time."""
 
 import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +11,7 @@ from dunnock import _native
 from dunnock.dtypes import name_of
 from dunnock.errors import DunnockError
 from dunnock.notices import Progress
-from dunnock.plan import Floats, Matrix, Ternary
+from dunnock.plan import Floats, Matrix, Plan, Ternary, ops
 from dunnock.plan.weights import Int4Rows, format_name, in_whole_blocks
 
 _CHUNK_WEIGHTS = 1 << 20
@@ -23,30 +24,68 @@ def format_of(matrix: Matrix) -> _native.Format:
     return _native.Format[format_name(matrix)]
 
 
-def pack_all(
-    matrices: Sequence[Matrix], runner: _native.Runner, threads: int
-) -> dict[Matrix, _native.Matrix]:
-    packed = {}
-    chunks = []
-    for matrix in matrices:
-        rows, columns = matrix.shape
-        if columns > _MOST_COLUMNS:
-            raise DunnockError(
-                f"This model has a matrix with {columns:,} inputs; the limit is {_MOST_COLUMNS:,}."
-            )
-        packed[matrix], fill = _allocate(matrix, runner)
-        size = max(1, _CHUNK_WEIGHTS // columns // _native.WIDEST_PANEL) * _native.WIDEST_PANEL
-        for start in range(0, rows, size):
-            chunks.append(functools.partial(fill, start, min(start + size, rows)))
+class Packed:
+    """The native form of each matrix, for as long as any plan holds that matrix."""
 
-    # Reading, rounding and packing all release the GIL.
-    with ThreadPoolExecutor(threads) as pool, Progress("Loading weights", len(chunks)) as progress:
-        for done, _ in enumerate(pool.map(lambda chunk: chunk(), chunks)):
-            progress.reach(done)
-    return packed
+    def __init__(self, runner: _native.Runner, threads: int) -> None:
+        self.panels: MutableMapping[Matrix, _native.Matrix] = weakref.WeakKeyDictionary()
+        self.tables: MutableMapping[Matrix, _native.Table] = weakref.WeakKeyDictionary()
+        self._runner, self._threads = runner, threads
+
+    def add(self, plan: Plan) -> None:
+        """Whatever it lacks. A lookup shares the form that a product or a second pass needs."""
+        # Products first and in order of use, so that a step reads memory from end to end.
+        in_panels: dict[Matrix, None] = {}
+        in_tables: dict[Floats, None] = {}
+        for value in sorted(plan.nested_values, key=lambda each: isinstance(each.op, ops.Lookup)):
+            match op := value.op:
+                case ops.Head(matrix=rough, exact=Floats() as exact):
+                    in_panels[rough] = in_tables[exact] = None
+                case ops.Lookup(Floats() as table):
+                    if table not in in_panels and table not in self.panels:
+                        in_tables[table] = None
+                case _:
+                    in_panels |= dict.fromkeys(ops.matrices_of(op))
+        for matrix in (*in_panels, *in_tables):
+            if (columns := matrix.shape[1]) > _MOST_COLUMNS:
+                raise DunnockError(
+                    f"This model has a matrix with {columns:,} inputs; the limit is "
+                    f"{_MOST_COLUMNS:,}."
+                )
+        panels = {m: _new_panels(m, self._runner) for m in in_panels if m not in self.panels}
+        tables = {m: _new_table(m, self._runner) for m in in_tables if m not in self.tables}
+        self._fill([(m, fill) for m, (_, fill) in (*panels.items(), *tables.items())])
+        self.panels.update((matrix, packed) for matrix, (packed, _) in panels.items())
+        self.tables.update((matrix, table) for matrix, (table, _) in tables.items())
+
+    def share(self, matrix: Matrix, twin: Matrix) -> None:
+        if matrix in self.panels:
+            self.panels[twin] = self.panels[matrix]
+        if matrix in self.tables:
+            self.tables[twin] = self.tables[matrix]
+
+    def _fill(self, fills: list[tuple[Matrix, _Fill]]) -> None:
+        chunks = []
+        for matrix, fill in fills:
+            rows, columns = matrix.shape
+            size = max(1, _CHUNK_WEIGHTS // columns // _native.WIDEST_PANEL) * _native.WIDEST_PANEL
+            for start in range(0, rows, size):
+                chunks.append(functools.partial(fill, start, min(start + size, rows)))
+        # Reading, rounding and packing all release the GIL.
+        with (
+            ThreadPoolExecutor(self._threads) as pool,
+            Progress("Loading weights", len(chunks)) as progress,
+        ):
+            for done, _ in enumerate(pool.map(lambda chunk: chunk(), chunks)):
+                progress.reach(done)
 
 
-def _allocate(matrix: Matrix, runner: _native.Runner) -> tuple[_native.Matrix, _Fill]:
+def _new_table(matrix: Floats, runner: _native.Runner) -> tuple[_native.Table, _Fill]:
+    table = _native.Table(runner, format_of(matrix), *matrix.shape)
+    return table, lambda start, stop: table.fill(start, matrix.read(start, stop).view(np.uint8))
+
+
+def _new_panels(matrix: Matrix, runner: _native.Runner) -> tuple[_native.Matrix, _Fill]:
     """An empty native matrix, and a function that fills a range of its rows."""
     rows, columns = matrix.shape
     if isinstance(matrix, Floats):
