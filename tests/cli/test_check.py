@@ -8,7 +8,8 @@ import torch
 
 import dunnock
 from dunnock.cli.main import main
-from dunnock.tools.findings import cost_of_8_bits
+from dunnock.loading.divergence import divergence
+from dunnock.tools.findings import cost_of_bits
 from support.needs import shared
 from support.originals import save_nanogpt
 from support.own_model import LEAKS, UNSUPPORTED, save_project
@@ -70,14 +71,31 @@ def test_a_family_gets_what_applies(tmp_path, capsys):
     assert "at 8 bits" in speed
 
 
+def test_4_bits_are_measured_on_request_and_recalled_from_a_pack(tiny_folder, tmp_path, check):
+    model = tiny_folder, "--tokenizer", "bytes"
+    costs = {bits: check(*model, "--bits", bits)[1][f"{bits} bits"] for bits in (8, 4)}
+    assert costs[4]["figures"]["mean_kl"] > 10 * costs[8]["figures"]["mean_kl"]
+    assert main(["pack", *map(str, model), "--bits", "4", "-o", str(tmp_path / "pack")]) == 0
+    _, findings = check(tmp_path / "pack")
+    assert findings["4 bits"]["figures"] == {
+        "mean_kl": dunnock.load(tmp_path / "pack").info.mean_kl
+    }
+    assert "at_4_bits" in findings["speed"]["figures"]
+    assert check(*model, "--bits", 0) == (2, {})
+
+
 def test_the_cost_is_the_divergence_on_the_models_own_text(tiny, tiny_folder, monkeypatch):
     narrow, texts = dunnock.load(tiny_folder, "bytes", bits=8), []
-    logits = narrow.logits
-    monkeypatch.setattr(narrow, "logits", lambda ids: texts.append(ids) or logits(ids))
-    figures = cost_of_8_bits(tiny, narrow).figures
+
+    def recording(exact, narrow, whole):
+        texts.extend(text.ids for text in whole)
+        return divergence(exact, narrow, whole)
+
+    monkeypatch.setattr("dunnock.tools.findings.divergence", recording)
+    figures = cost_of_bits(tiny, narrow).figures
     p, q = (
         torch.tensor(np.concatenate([of(ids) for ids in texts])).double().log_softmax(-1)
-        for of in (tiny.logits, logits)
+        for of in (tiny.logits, narrow.logits)
     )
     expected = torch.nn.functional.kl_div(q, p, reduction="batchmean", log_target=True)
     assert figures["mean_kl"] == pytest.approx(expected.item())

@@ -17,19 +17,28 @@ from support.plans import run
 
 VERSION_1 = Path(__file__).with_name("version-1.dunnock")
 CONTENT = VERSION_1.read_bytes()
-TENSORS = {name: each.read() for name, each in read_safetensors(WeightFile(VERSION_1)).items()}
-MANIFEST = json.loads(TENSORS["manifest"].tobytes())
+AT_4_BITS = VERSION_1.with_name("version-1-int4.dunnock")
 ODD_VALUES = [None, True, -1, 0, 1, 2, 7, 2**40, 1.5, "", "0", "token", [], [0], [[]], {}]
+
+
+def parts_of(path):
+    tensors = {name: each.read() for name, each in read_safetensors(WeightFile(path)).items()}
+    entries = {name: container.entry_of(each) for name, each in tensors.items() if name.isdigit()}
+    return json.loads(tensors["manifest"].tobytes()), entries
+
+
+PARTS = {path: parts_of(path) for path in (VERSION_1, AT_4_BITS)}
+MANIFEST = PARTS[VERSION_1][0]
 
 
 @pytest.fixture
 def rewritten(tmp_path, monkeypatch):
-    """The sample with one entry of its manifest changed, and a checksum to match."""
+    """A sample with one entry of its manifest changed, and a checksum to match."""
     monkeypatch.setattr("os.fsync", lambda _: None)
-    entries = {name: container.entry_of(each) for name, each in TENSORS.items() if name.isdigit()}
 
-    def rewrite(place, new):
-        manifest = holder = copy.deepcopy(MANIFEST)
+    def rewrite(place, new, sample=VERSION_1):
+        original, entries = PARTS[sample]
+        manifest = holder = copy.deepcopy(original)
         for key in place[:-1]:
             holder = holder[key]
         holder[place[-1]] = new
@@ -76,7 +85,7 @@ def test_a_newer_version_is_refused_by_name(tmp_path):
         (("ops", 0, "op"), "turn", "the op 'turn'.*Upgrade"),
         (("ops", 0, "dose"), 1, "the field 'dose'.*Upgrade"),
         ((*op("map"), "program", 0, 0), "cube", "the function 'cube'.*Upgrade"),
-        (("matrices", 0, "format"), "int4", "format 'int4'.*Upgrade"),
+        (("matrices", 0, "format"), "int3", "format 'int3'.*Upgrade"),
         (("tokenizer", "kind"), "morse", "kind 'morse'.*Upgrade"),
         (("kind",), "draft", "holds a 'draft', not a model"),
         (("context",), 7, "damaged"),
@@ -93,15 +102,37 @@ def test_what_is_unknown_or_inconsistent_is_named(rewritten, place, new, message
         open_stored(rewritten(place, new))
 
 
-def test_whatever_opens_also_runs(rewritten):
-    generator, everywhere = random.Random(0), list(places(MANIFEST))
+@pytest.mark.parametrize(
+    ("place", "new", "message"),
+    [
+        (("ops", 1, "matrix"), 1, "a lookup, does not fit"),
+        (("ops", 3, "exact"), 2, "a head, does not fit"),
+        (("matrices", 0, "parts"), ["0", "0"], "a head, does not fit"),
+        (("matrices", 1, "multipliers"), "1", "has the type uint8"),
+        (("matrices", 1, "columns"), 65, "has the shape"),
+    ],
+)
+def test_4_bits_are_checked_too(rewritten, place, new, message):
+    with pytest.raises(DunnockError, match=message):
+        open_stored(rewritten(place, new, AT_4_BITS))
+
+
+def test_a_4_bit_row_whose_sum_could_overflow_is_refused(monkeypatch):
+    monkeypatch.setattr("dunnock.store.matrices.MOST_INT4_COLUMNS", 7)
+    with pytest.raises(DunnockError, match="4-bit matrix has 8 columns"):
+        open_stored(AT_4_BITS)
+
+
+@pytest.mark.parametrize(("sample", "count"), [(VERSION_1, 250), (AT_4_BITS, 75)])
+def test_whatever_opens_also_runs(rewritten, sample, count):
+    generator, everywhere = random.Random(0), list(places(PARTS[sample][0]))
     refused = 0
-    for place in generator.sample(everywhere, 250):
+    for place in generator.sample(everywhere, count):
         try:
-            plan = open_stored(rewritten(place, generator.choice(ODD_VALUES))).plan
+            plan = open_stored(rewritten(place, generator.choice(ODD_VALUES), sample)).plan
         except DunnockError:
             refused += 1
         else:
             whole = type(plan)({"out": plan.outputs["logits"]}, plan.half_cache)
             assert run(whole, 1).dtype == np.float32
-    assert 150 < refused < 250
+    assert 0.6 * count < refused < count

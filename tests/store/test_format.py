@@ -13,7 +13,7 @@ import safetensors
 from dunnock import DunnockError, plan
 from dunnock.plan import ops
 from dunnock.store import Stored, forms, is_stored, open_stored, save
-from support.stored import CONTEXT, sample, spelled_out, ternary
+from support.stored import CONTEXT, sample, sample_at_4_bits, spelled_out, ternary
 
 VERSION_1 = Path(__file__).with_name("version-1.dunnock")
 
@@ -38,6 +38,12 @@ def test_a_model_comes_back_with_all_that_it_shares(tmp_path):
 
 def test_version_1_still_opens():
     assert_is_the_sample(open_stored(VERSION_1))
+
+
+def test_4_bits_come_back_and_still_open(tmp_path):
+    save(tmp_path / "pack", sample_at_4_bits())
+    for path in (tmp_path / "pack", VERSION_1.with_name("version-1-int4.dunnock")):
+        assert spelled_out(open_stored(path).plan) == spelled_out(sample_at_4_bits().plan)
 
 
 def test_every_op_has_a_stored_form_that_a_sample_pins():

@@ -38,11 +38,12 @@ def assert_alike(packed, original, prompt):
     first, second = (each.generate(prompt, seed=0, max_tokens=8) for each in (packed, original))
     assert dataclasses.replace(first, timing=None) == dataclasses.replace(second, timing=None)
     assert packed.info.defaults == original.info.defaults
+    assert (packed.info.bits, packed.info.mean_kl) == (original.info.bits, original.info.mean_kl)
     assert packed.info.context == original.info.context
 
 
 @pytest.mark.usefixtures("gpt2_folder")
-@pytest.mark.parametrize("bits", [0, 8])
+@pytest.mark.parametrize("bits", [0, 8, 4])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family(tmp_path, name, bits):
     folder = shared(f"checkpoints/{name}")

@@ -1,7 +1,7 @@
 """A model with every op and weight format, and a way to compare plans.
 
 `tests/store/version-1.dunnock` is `sample()`, saved in version 1. It is never made again: a new op
-gets a new sample.
+gets a new sample, as `version-1-int4.dunnock` is `sample_at_4_bits()`.
 """
 
 import dataclasses
@@ -9,8 +9,8 @@ import dataclasses
 import numpy as np
 
 from dunnock.dtypes import BFLOAT16, to_float32
-from dunnock.plan import Floats, Int8, Plan, Ternary, Value, apply, constant, ops
-from dunnock.plan.weights import Int8Rows
+from dunnock.plan import Floats, Int4, Int8, Plan, Ternary, Value, apply, constant, ops
+from dunnock.plan.weights import Int4Rows, Int8Rows
 from dunnock.store import Stored
 from dunnock.text.vocabulary import Characters
 
@@ -40,6 +40,20 @@ def int8(rows, columns, kept_columns=()):
         return Int8Rows(codes[start:stop], scales[start:stop], kept[start:stop])
 
     return Int8((rows, columns), read, kept_columns, kept.dtype)
+
+
+def int4(rows, columns, kept_columns=()):
+    whole = Int4Rows(
+        (numbers(rows, 32) * 256 + 128).astype(np.uint8),
+        (numbers(rows, 2, salt=1) * 256).astype(np.int8),
+        numbers(rows) / 256,
+        numbers(rows, len(kept_columns)).astype(np.float16),
+    )
+
+    def read(start, stop):
+        return Int4Rows._make(part[start:stop] for part in whole)
+
+    return Int4((rows, columns), read, kept_columns, whole.kept.dtype)
 
 
 def ternary(rows, columns):
@@ -108,6 +122,14 @@ def sample():
     return Stored(Plan({"logits": logits}, True), CONTEXT, facts, 0, False, tokenizer)
 
 
+def sample_at_4_bits():
+    embedding = floats(5, 8)
+    x = value(ops.Lookup(embedding), [value(ops.Input("token"), [])], 8)
+    x = value(ops.Linear(int4(8, 8)), [x], 8)
+    logits = value(ops.Head(int4(5, 8, (1, 6)), numbers(5), embedding), [x], 5)
+    return Stored(Plan({"logits": logits}, True), CONTEXT, {"bits": 4, "mean_kl": 0.25})
+
+
 def spelled_out(thing, seen=None):
     """Plain data that is equal for two plans just if they are alike, down to what they share."""
     seen = {} if seen is None else seen
@@ -123,7 +145,7 @@ def spelled_out(thing, seen=None):
     if isinstance(thing, Plan):
         values = [spelled_out(each, seen) for each in thing.values]
         return values, {name: seen[each] for name, each in thing.outputs.items()}, thing.half_cache
-    if isinstance(thing, Floats | Int8 | Ternary):
+    if isinstance(thing, Floats | Int8 | Int4 | Ternary):
         extras = [getattr(thing, name, None) for name in ("scale", "kept_columns", "kept_dtype")]
         return thing.shape, spelled_out(thing.read(0, thing.shape[0]), seen), extras
     fields = [getattr(thing, field.name) for field in dataclasses.fields(thing)]

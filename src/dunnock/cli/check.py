@@ -1,4 +1,4 @@
-"""Check a model's code: its capture, its causality, its step, and what 8 bits cost and gain."""
+"""Check a model's code: its capture, its causality, its step, and what fewer bits cost and gain."""
 
 import argparse
 import dataclasses
@@ -13,6 +13,7 @@ _LABEL, _VERDICT = 8, 6
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser, running=False)
+    parser.add_argument("--bits", metavar="N", type=int, help="The width to measure: 8, or 4.")
     parser.add_argument("--threads", metavar="N", type=int, help="Default: one per usable core.")
     parser.add_argument("--json", action="store_true", help="Print one finding per line.")
 
@@ -27,6 +28,7 @@ def execute(arguments: argparse.Namespace) -> int:
         settings=chosen_settings(arguments),
         trust_remote_code=arguments.trust_remote_code,
         threads=arguments.threads,
+        bits=arguments.bits,
     )
     output, status = Output(), 0
     for finding in findings:

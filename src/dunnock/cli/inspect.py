@@ -9,9 +9,11 @@ from dunnock.cli.model_flags import add_model_flags, chosen_settings, chosen_sou
 from dunnock.cli.terminal import Output
 
 _ORDER = (
-    *("file", "family", "step", "loss", "context", "backend", "bits", "tokenizer", "parameters"),
-    *("parts", "settings", "defaults", "assumptions", "contents", "tensors", "note", "problem"),
+    *("file", "family", "step", "loss", "context", "backend", "bits", "mean_kl", "tokenizer"),
+    *("parameters", "parts", "settings", "defaults", "assumptions", "contents", "tensors"),
+    *("note", "problem"),
 )
+_FORMATS = {"parameters": "{:,}", "loss": "{:.4f}", "mean_kl": "{:.2g}"}
 _LABEL = 13
 
 
@@ -49,6 +51,7 @@ def _lines(facts: Mapping[str, Any]) -> Iterator[str]:
         elif isinstance(value, list):
             rows = value
         else:
-            rows = [{"parameters": "{:,}", "loss": "{:.4f}"}.get(key, "{}").format(value)]
+            rows = [_FORMATS.get(key, "{}").format(value)]
+        label = "Mean KL" if key == "mean_kl" else key.capitalize()
         for number, row in enumerate(rows):
-            yield f"{'' if number else key.capitalize():<{_LABEL}}{row}"
+            yield f"{'' if number else label:<{_LABEL}}{row}"

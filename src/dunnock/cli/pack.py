@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="The pack to write, such as model.dunnock. Only another pack is ever replaced.",
     )
     parser.add_argument(
-        "--bits", metavar="N", type=int, help="8 narrows the weights; 0 keeps them as stored."
+        "--bits", metavar="N", type=int, help="8 or 4 narrows the weights; 0 keeps them as stored."
     )
 
 

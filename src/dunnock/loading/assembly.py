@@ -58,4 +58,4 @@ def prepare(
             "runs it as it is."
         ) from None
     assert isinstance(found.body, Plan)
-    return as_stored(found.identity, found.body, found.bits)
+    return as_stored(found.identity, found.body)

@@ -33,8 +33,11 @@ class Found:
 
     identity: Identity
     body: "Plan | ModuleBackend"
-    bits: int = 0
-    """The width that a plan's weights have already been given."""
+
+    @property
+    def bits(self) -> int:
+        """The width that a plan's weights have already been given."""
+        return self.identity.info.bits
 
 
 def identify(checkpoint: Checkpoint, description: Description, named: object) -> Identity:

@@ -17,3 +17,7 @@ class ModelInfo:
     defaults: dict[str, Any]
     """The model's own values of options."""
     assumptions: list[str]
+    bits: int = 0
+    """8 or 4, or 0 for the weights as stored."""
+    mean_kl: float | None = None
+    """At 4 bits: the divergence from the weights as stored, in nats, on the model's own text."""

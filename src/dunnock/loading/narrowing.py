@@ -1,5 +1,7 @@
 """A model at the width that was asked for."""
 
+import dataclasses
+import functools
 import random
 
 from dunnock.backends.protocol import Backend
@@ -7,18 +9,46 @@ from dunnock.engine import pages_for
 from dunnock.loading.identity import Found
 from dunnock.loading.running import memory_explained
 from dunnock.loading.runtime import Runtime
-from dunnock.plan import Plan
+from dunnock.notices import notice
+from dunnock.plan import Int4, Plan
+from dunnock.plan.ops import matrices_of
 from dunnock.quantise import int8
 
 _PROBE_TOKENS = 32
+_UNUSUAL_KL = 0.25
 
 
 def at_width(found: Found, runtime: Runtime) -> Found:
-    if not runtime.bits or found.bits or not isinstance(found.body, Plan):
-        return found
-    with memory_explained(found, "Free some"):
-        plan = _at_8_bits(found.body, runtime.backend, found.identity.info.context)
-    return Found(found.identity, plan, runtime.bits)
+    if runtime.bits and not found.bits and isinstance(found.body, Plan):
+        narrower = functools.partial(_at_8_bits, context=found.identity.info.context)
+        with memory_explained(found, "Free some"):
+            if runtime.bits == 8:
+                plan, mean_kl = narrower(found.body, runtime.backend), None
+            else:
+                from dunnock.loading.calibration import at_4_bits
+
+                plan, mean_kl = at_4_bits(found, runtime, narrower)
+        info = dataclasses.replace(found.identity.info, bits=runtime.bits, mean_kl=mean_kl)
+        found = Found(dataclasses.replace(found.identity, info=info), plan)
+    if found.bits == 4:
+        _say_what_is_unusual(found)
+    return found
+
+
+def _say_what_is_unusual(found: Found) -> None:
+    assert isinstance(found.body, Plan)
+    if (mean_kl := found.identity.info.mean_kl or 0) > _UNUSUAL_KL:
+        notice(
+            "4 bits cost this model far more than usual: on its own text, the mean KL divergence "
+            f"is {mean_kl:.2g} nats, where under 0.1 is usual. Use 8 bits, or the weights as "
+            "stored."
+        )
+    matrices = (each for value in found.body.nested_values for each in matrices_of(value.op))
+    if not any(isinstance(each, Int4) for each in matrices):
+        notice(
+            "Every matrix of this model is ternary, small or sensitive, so it is the same at 4 "
+            "bits as at 8."
+        )
 
 
 def _at_8_bits(plan: Plan, backend: Backend, context: int) -> Plan:

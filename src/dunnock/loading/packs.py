@@ -48,9 +48,11 @@ def info_of(facts: Mapping[str, Any], context: int) -> ModelInfo | None:
     return ModelInfo(context=context, **fields)
 
 
-def as_stored(identity: Identity, plan: Plan, bits: int) -> Stored:
+def as_stored(identity: Identity, plan: Plan) -> Stored:
     info = identity.info
-    facts = facts_of(info) | {"file": os.path.basename(info.file), "bits": bits}
+    facts = facts_of(info) | {"file": os.path.basename(info.file), "bits": info.bits}
+    if info.mean_kl is not None:
+        facts["mean_kl"] = info.mean_kl
     return Stored(
         plan, info.context, facts, identity.start_token, identity.two_way, identity.tokenizer
     )
@@ -60,7 +62,8 @@ def open_pack(path: str, source: Source, bits: int | None, backend: str) -> Foun
     """What was assumed is not said again: its author heard it, and it can no longer be changed."""
     stored = open_stored(path)
     info, packed_bits = info_of(stored.facts, stored.context), stored.facts.get("bits", 0)
-    if info is None or packed_bits not in (0, 8):
+    mean_kl = stored.facts.get("mean_kl")
+    if info is None or packed_bits not in (0, 4, 8) or not isinstance(mean_kl, float | None):
         raise DunnockError(
             f"{path} describes its model in a way that this Dunnock cannot read. Upgrade Dunnock, "
             "or pack the model again."
@@ -80,6 +83,6 @@ def open_pack(path: str, source: Source, bits: int | None, backend: str) -> Foun
         )
     rows = stored.plan.outputs["logits"].size
     tokenizer, _ = choose_tokenizer(stored.tokenizer or source.tokenizer, None, rows, ANY_PROJECT)
-    info = dataclasses.replace(info, file=path)
+    info = dataclasses.replace(info, file=path, bits=int(packed_bits), mean_kl=mean_kl)
     identity = Identity(info, tokenizer, rows, stored.start_token, stored.two_way)
-    return Found(identity, stored.plan, packed_bits)
+    return Found(identity, stored.plan)

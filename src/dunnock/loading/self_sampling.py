@@ -1,12 +1,11 @@
 """Texts that a model writes itself, so that calibration needs no data."""
 
 import dataclasses
-import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
-from dunnock.decoding.request import run_all
+from dunnock.decoding.request import Request, submit
 from dunnock.decoding.speaker import Speaker
 from dunnock.loading.identity import Identity
 from dunnock.text import Template
@@ -65,18 +64,25 @@ class Manner:
 
 
 def sampled(
-    speaker: Speaker, manner: Manner, tokens: int, longest: int, seed: int
-) -> Iterator[Text]:
-    """Texts with at least that many tokens in all.
+    speaker: Speaker,
+    manner: Manner,
+    tokens: int,
+    longest: int,
+    seed: int,
+    report: Callable[[int], None],
+) -> list[Text]:
+    """Texts with at least that many tokens in all. `report` hears the count so far.
 
-    Every other one runs on past its stop token, so that late positions are seen too.
+    Half of them run on past their stop tokens, so that late positions are seen too.
     """
     speaker = dataclasses.replace(speaker, defaults={})
     generator = random.Random(seed)
-    for first in itertools.count(0, _BATCH):
-        length = min(longest, manner.context, max(tokens // _BATCH, longest // 4))
-        tasks = []
-        for number in range(first, first + _BATCH):
+    texts: list[Text] = []
+    count = 0
+    while count < tokens:
+        length = min(longest, manner.context, max((tokens - count) // _BATCH, longest // 8))
+        requests = []
+        for number in range(_BATCH):
             prompt = manner.prompt(number, generator)
             options = {
                 "max_tokens": max(length - len(prompt), 0),
@@ -84,13 +90,15 @@ def sampled(
                 "temperature": 1,
                 "top_k": 0,
                 "overflow": "stop",
-                "stop_tokens": manner.stop_tokens if number - first < _BATCH // 2 else (),
+                "stop_tokens": manner.stop_tokens if number < _BATCH // 2 else (),
             }
-            tasks += speaker.tasks([prompt], options)
-        for request in run_all(speaker, tasks):
+            (task,) = speaker.tasks([prompt], options)
+            requests.append(submit(Request(speaker, task, streamed=True)))
+        for written, _ in enumerate(requests[-1]):  # they advance in step
+            report(min(count + written * _BATCH, tokens))
+        for request in requests:
             done = request.result()
             ids = done.prompt_tokens + done.tokens
-            tokens -= len(ids)
-            yield Text(ids, len(done.prompt_tokens) * manner.two_way)
-        if tokens <= 0:
-            return
+            texts.append(Text(ids, len(done.prompt_tokens) * manner.two_way))
+            count += len(ids)
+    return texts

@@ -152,10 +152,10 @@ def _rotation() -> NDArray[np.float32]:
     return np.where(odd, -0.125, 0.125).astype(np.float32)
 
 
-def rotate(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+def rotate(rows: NDArray[Any]) -> NDArray[Any]:
     """`[n, columns]` to `[n, columns in whole blocks]`."""
     padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % ROTATION_BLOCK)])
-    return (padded.reshape(-1, ROTATION_BLOCK) @ _rotation()).reshape(padded.shape)
+    return np.reshape(padded.reshape(-1, ROTATION_BLOCK) @ _rotation(), padded.shape)
 
 
 def unrotate(rows: NDArray[np.float32], columns: int) -> NDArray[np.float32]:

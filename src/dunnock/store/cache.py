@@ -1,4 +1,4 @@
-"""Captured models, kept in the user's cache folder so that a second run needs no PyTorch."""
+"""Captured and calibrated models, kept in the user's cache folder so that each is made once."""
 
 import contextlib
 import os
@@ -7,21 +7,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import dunnock
+from dunnock.dtypes import name_of
 from dunnock.errors import DunnockError, shown
 from dunnock.files import opened
 from dunnock.notices import notice
-from dunnock.store.container import PARTIAL_SUFFIX, VERSION
+from dunnock.plan import Plan
+from dunnock.store.container import PARTIAL_SUFFIX, VERSION, Entry, as_json
+from dunnock.store.matrices import Entries
 from dunnock.store.models import Stored, read_model, write_model
+from dunnock.store.plans import PlanWriter
 
 _DEFAULT_GB = 5
 _SUFFIX = ".dunnock"
 _PIECE_BYTES = 1 << 20
 _MOST_SECONDS_TO_WAIT = 120
-_CAPTURING_PACKAGES = ("capture", "usercode", "plan")
 
 
-class CaptureCache:
-    """The entry for one set of weights and one key. Make it before either is read for a capture."""
+class _Entry:
+    _name: str  # of what it holds
+    _makers: tuple[str, ...]  # Dunnock's own files that shape it, as patterns
 
     def __init__(self, weights: Sequence[Path], key: Mapping[str, object]) -> None:
         import pprint
@@ -32,7 +36,7 @@ class CaptureCache:
         self._weights = list(weights)
         self._limit = _limit()
         package = Path(__file__).parents[1]
-        own = [path for name in _CAPTURING_PACKAGES for path in (package / name).rglob("*.py")]
+        own = [path for pattern in self._makers for path in package.glob(pattern)]
         hashes = [_hash(path) for path in (*weights, *sorted(own))]
         everything = pprint.pformat([dunnock.__version__, VERSION, hashes, dict(key)])
         self._path = _folder() / (xxhash.xxh3_128_hexdigest(everything.encode()) + _SUFFIX)
@@ -73,11 +77,11 @@ class CaptureCache:
         except OSError as error:
             cause = error.strerror or "another process holds its lock"
             notice(
-                f"The capture cannot be kept in {folder} ({cause}), so the next run will make it "
-                "again. DUNNOCK_CACHE_DIR names another folder."
+                f"The {self._name} cannot be kept in {folder} ({cause}), so the next run will "
+                "make it again. DUNNOCK_CACHE_DIR names another folder."
             )
         except DunnockError as error:
-            notice(f"The capture is not kept, so the next run will make it again. {error}")
+            notice(f"The {self._name} is not kept, so the next run will make it again. {error}")
         return stored
 
     def _is_new(self, path: Path) -> bool:
@@ -92,6 +96,39 @@ class CaptureCache:
             if total > self._limit and path != self._path:
                 path.unlink()
                 total -= entries[path].st_size
+
+
+class CaptureCache(_Entry):
+    """The entry for one set of weights and one key. Make it before either is read for a capture."""
+
+    _name = "capture"
+    _makers = ("capture/**/*.py", "usercode/**/*.py", "plan/**/*.py")
+
+
+class CalibrationCache(_Entry):
+    """The entry for a plan at 4 bits. It is found by the plan's content, whatever its source."""
+
+    _name = "4-bit model"
+    _makers = ("quantise/*.py", "loading/calibration.py", "loading/self_sampling.py")
+
+    def __init__(self, plan: Plan, key: Mapping[str, object]) -> None:
+        super().__init__([], {**key, "plan": _digest(plan)})
+
+
+def _digest(plan: Plan) -> str:
+    """Of its ops and every weight."""
+    import xxhash
+
+    def hashed(entry: Entry) -> tuple[str, tuple[int, ...], str]:
+        digest = xxhash.xxh3_128()
+        for content in entry.contents():
+            digest.update(content)
+        return name_of(entry.dtype), tuple(map(int, entry.shape)), digest.hexdigest()
+
+    entries = Entries()
+    writer = PlanWriter(entries)
+    records = [writer.plan(plan), writer.ops, writer.matrices, list(map(hashed, entries.values()))]
+    return xxhash.xxh3_128_hexdigest(as_json(records))
 
 
 def _folder() -> Path:

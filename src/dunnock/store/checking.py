@@ -9,7 +9,7 @@ from typing import assert_never
 import numpy as np
 from numpy.typing import NDArray
 
-from dunnock.plan import FUNCTIONS, Matrix, Plan, Ternary, Value, ops
+from dunnock.plan import FUNCTIONS, Floats, Int8, Matrix, Plan, Value, ops
 from dunnock.store.fields import require
 from dunnock.store.forms import NAMES
 
@@ -89,9 +89,12 @@ def _fits(value: Value, context: int) -> bool:
             return not shapes
         case ops.Lookup():
             fits = (shapes, shape) == ([()], op.matrix.shape[1:])
-            return fits and not isinstance(op.matrix, Ternary)
+            return fits and isinstance(op.matrix, Floats | Int8)
         case ops.Linear():
             rows, columns = op.matrix.shape
+            exact = op.exact if isinstance(op, ops.Head) else None
+            if exact and not (isinstance(exact, Floats) and exact.shape == op.matrix.shape):
+                return False
             return (shapes, shape) == ([(columns,)], (rows,)) and _has_shape(op.bias, shape)
         case ops.Experts():
             x, (count,) = shapes
@@ -200,6 +203,8 @@ def _scans(op: ops.Scan, shapes: Sequence[Shape], shape: Shape, context: int) ->
     if body.outputs.keys() != {"result", "state"} or len(body.outputs["state"].shape) != 1:
         return False
     if any(isinstance(value.op, _NOT_IN_BODIES) for value in body.values):
+        return False
+    if body.rescores:
         return False
     _check_values(body, context)
     sizes = [body.outputs["state"].size, *map(math.prod, shapes)]

@@ -57,6 +57,10 @@ class Entry(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def contents(self) -> Iterator[memoryview]:
+        for chunk in self.chunks:
+            yield np.ascontiguousarray(chunk, self.dtype).reshape(-1).view(_BYTE).data
+
 
 def entry_of(content: bytes | NDArray[Any]) -> Entry:
     array = np.frombuffer(content, _BYTE) if isinstance(content, bytes) else content
@@ -78,20 +82,22 @@ def write(path: Path, manifest: Mapping[str, object], entries: Mapping[str, Entr
     """The path holds the whole new file or what it held before, whenever the process ends."""
     import xxhash
 
-    text = json.dumps(manifest, separators=(",", ":"), default=_plain)
-    entries = {"manifest": entry_of(text.encode()), **entries}
+    entries = {"manifest": entry_of(as_json(manifest)), **entries}
     header = _header({**entries, "checksum": Entry(_BYTE, (_CHECKSUM_BYTES,), [])})
     checksum = xxhash.xxh3_128(header)
     total = len(header) + sum(entry.size for entry in entries.values())
     with _replacing(path) as file, Progress("Writing weights", total) as progress:
         file.write(header)
         for entry in entries.values():
-            for chunk in entry.chunks:
-                content = np.ascontiguousarray(chunk, entry.dtype).reshape(-1).view(_BYTE).data
+            for content in entry.contents():
                 checksum.update(content)
                 file.write(content)
                 progress.reach(file.tell())
         file.write(checksum.digest())
+
+
+def as_json(content: object) -> bytes:
+    return json.dumps(content, separators=(",", ":"), default=_plain).encode()
 
 
 def _plain(value: object) -> object:

@@ -9,8 +9,16 @@ from numpy.typing import NDArray
 from dunnock.checkpoints import Tensor
 from dunnock.dtypes import WEIGHT_DTYPES
 from dunnock.errors import shown
-from dunnock.plan import Floats, Int8, Matrix, Ternary
-from dunnock.plan.weights import Int8Rows, Rows, in_whole_blocks
+from dunnock.plan import Floats, Int4, Int8, Matrix, Ternary
+from dunnock.plan.weights import (
+    GROUP,
+    MOST_INT4_COLUMNS,
+    Int4Rows,
+    Int8Rows,
+    Rows,
+    format_name,
+    in_whole_blocks,
+)
 from dunnock.store.container import Entry, NewerError, entry_of
 from dunnock.store.fields import require, tensor_of, typed, whole
 
@@ -54,8 +62,8 @@ def write_matrix(matrix: Matrix, entries: Entries) -> dict[str, object]:
         case Floats():
             parts = [entries.add(_floats(part), part) for part in matrix.parts]
             return {"format": "floats", "parts": parts}
-        case Int8():
-            return _write_int8(matrix, entries)
+        case Int8() | Int4():
+            return _write_rounded(matrix, entries)
         case Ternary():
             rows, columns = matrix.shape
             packed = map(_in_base_3, _chunks(matrix.read, matrix.shape))
@@ -79,30 +87,51 @@ def _in_base_3(trits: NDArray[np.int8]) -> NDArray[np.uint8]:
     return digits.reshape(len(trits), -1, _TRITS_PER_BYTE) @ _PLACES
 
 
-def _write_int8(matrix: Int8, entries: Entries) -> dict[str, object]:
-    """A read rounds its rows, so the small tensors are gathered while the codes are written."""
-    scales: list[NDArray[Any]] = []
-    kept: list[NDArray[Any]] = []
-
-    def codes() -> Iterator[NDArray[np.int8]]:
-        for chunk in _chunks(matrix.read, matrix.shape):
-            scales.append(chunk.scales)
-            kept.append(chunk.kept)
-            yield chunk.codes
-
+def _write_rounded(matrix: Int8 | Int4, entries: Entries) -> dict[str, object]:
+    """A read may round its rows, so the small tensors are gathered while the first is written."""
     rows, columns = matrix.shape
+    layouts = _integer_layouts(format_name(matrix), columns)
+    layouts["scales"] = np.dtype(np.float32), ()
+    layouts["kept"] = matrix.kept_dtype, (len(matrix.kept_columns),)
+    largest, *others = layouts
+    gathered: dict[str, list[NDArray[Any]]] = {name: [] for name in others}
+
+    def gathering() -> Iterator[NDArray[Any]]:
+        for chunk in _chunks(matrix.read, matrix.shape):
+            for name in others:
+                gathered[name].append(getattr(chunk, name))
+            yield getattr(chunk, largest)
+
+    chunks = {largest: gathering(), **gathered}
     return {
-        "format": "int8",
+        "format": format_name(matrix),
         "columns": columns,
         "kept_columns": matrix.kept_columns,
-        "codes": entries.add(Entry(np.dtype(np.int8), (rows, in_whole_blocks(columns)), codes())),
-        "scales": entries.add(Entry(np.dtype(np.float32), (rows,), scales)),
-        "kept": entries.add(Entry(matrix.kept_dtype, (rows, len(matrix.kept_columns)), kept)),
+        **{
+            name: entries.add(Entry(dtype, (rows, *shape), chunks[name]))
+            for name, (dtype, shape) in layouts.items()
+        },
+    }
+
+
+def _integer_layouts(name: str, columns: int) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
+    """The type and the shape of one row of each tensor of integers that a format has."""
+    padded = in_whole_blocks(columns)
+    if name == "int8":
+        return {"codes": (np.dtype(np.int8), (padded,))}
+    return {
+        "nibbles": (np.dtype(np.uint8), (padded // 2,)),
+        "multipliers": (np.dtype(np.int8), (padded // GROUP,)),
     }
 
 
 def read_matrix(record: Any, tensors: Mapping[str, Tensor]) -> Matrix:
-    readers = {"floats": _read_floats, "int8": _read_int8, "ternary": _read_ternary}
+    readers = {
+        "floats": _read_floats,
+        "int8": _read_int8,
+        "int4": _read_int4,
+        "ternary": _read_ternary,
+    }
     if (name := typed(record["format"], str)) not in readers:
         raise NewerError(f"the weight format {shown(name)}")
     matrix = readers[name](record, tensors)
@@ -116,19 +145,40 @@ def _read_floats(record: Any, tensors: Mapping[str, Tensor]) -> Matrix:
     return Floats(tuple(tensor_of(part, [first.dtype], (None, first.shape[1])) for part in parts))
 
 
-def _read_int8(record: Any, tensors: Mapping[str, Tensor]) -> Matrix:
+def _rounded_parts(
+    record: Any, tensors: Mapping[str, Tensor]
+) -> tuple[tuple[int, int], tuple[int, ...], list[Tensor]]:
+    """The shape, the kept columns, and the tensors in the order of a read's fields."""
     columns = whole(record["columns"])
     kept_columns = tuple(whole(each, 0, columns) for each in typed(record["kept_columns"], list))
     require(len(set(kept_columns)) == len(kept_columns), "a matrix keeps a column twice")
-    codes = tensor_of(tensors[record["codes"]], [np.int8], (None, in_whole_blocks(columns)))
-    rows = codes.shape[0]
-    scales = tensor_of(tensors[record["scales"]], [np.float32], (rows,))
+    scales = tensor_of(tensors[record["scales"]], [np.float32], (None,))
+    (rows,) = scales.shape
     kept = tensor_of(tensors[record["kept"]], WEIGHT_DTYPES, (rows, len(kept_columns)))
+    integers = [
+        tensor_of(tensors[record[name]], [dtype], (rows, *shape))
+        for name, (dtype, shape) in _integer_layouts(record["format"], columns).items()
+    ]
+    return (rows, columns), kept_columns, [*integers, scales, kept]
+
+
+def _read_int8(record: Any, tensors: Mapping[str, Tensor]) -> Matrix:
+    shape, kept_columns, parts = _rounded_parts(record, tensors)
 
     def read(start: int, stop: int) -> Int8Rows:
-        return Int8Rows(codes[start:stop], scales[start:stop], kept[start:stop])
+        return Int8Rows._make(part[start:stop] for part in parts)
 
-    return Int8((rows, columns), read, kept_columns, kept.dtype)
+    return Int8(shape, read, kept_columns, parts[-1].dtype)
+
+
+def _read_int4(record: Any, tensors: Mapping[str, Tensor]) -> Matrix:
+    shape, kept_columns, parts = _rounded_parts(record, tensors)
+    require(shape[1] <= MOST_INT4_COLUMNS, f"a 4-bit matrix has {shape[1]} columns")
+
+    def read(start: int, stop: int) -> Int4Rows:
+        return Int4Rows._make(part[start:stop] for part in parts)
+
+    return Int4(shape, read, kept_columns, parts[-1].dtype)
 
 
 def _read_ternary(record: Any, tensors: Mapping[str, Tensor]) -> Matrix:

@@ -1,4 +1,4 @@
-"""What the author of a model wants to know of it. Nothing is taken from the cache."""
+"""What the author of a model wants to know of it. No capture is taken from the cache."""
 
 import dataclasses
 import os
@@ -15,7 +15,7 @@ from dunnock.loading.runtime import Runtime
 from dunnock.loading.standing import Standing, stand_up
 from dunnock.model import Model
 from dunnock.notices import notice
-from dunnock.tools.findings import Finding, cost_of_8_bits, speed
+from dunnock.tools.findings import Finding, cost_of_bits, speed
 
 if TYPE_CHECKING:
     from dunnock.backends.module import Caller
@@ -30,10 +30,15 @@ def check(
     settings: Mapping[str, object],
     trust_remote_code: bool,
     threads: int | None,
+    bits: int | None = None,
 ) -> Iterator[Finding]:
-    """Each finding as soon as it is known."""
+    """Each finding as soon as it is known. `bits` is the width to measure, by default 8."""
     source = checked_source(model, tokenizer, code, settings, trust_remote_code)
-    runtime = checked_runtime("native", threads)
+    runtime = checked_runtime("native", threads, bits)
+    if bits == 0:
+        raise DunnockError(
+            "check compares 8 or 4 bits with the weights as stored. Name one of those."
+        )
     weights = locate_weights(source)
     if not isinstance(weights, Path) and needs_code(source, weights):
         yield from _of_code(stand_up(source, weights, threads), runtime)
@@ -71,7 +76,7 @@ def _of_code(standing: Standing, runtime: Runtime) -> Iterator[Finding]:
     yield step
     module = {"module": Model(started(as_it_is, runtime))}
     if isinstance(outcome, Failed):
-        yield Finding("8 bits", None, "They need a capture.")
+        yield Finding(f"{runtime.bits or 8} bits", None, "They need a capture.")
         yield _speed_if_it_runs(module)
     else:
         yield from _measurements(found, runtime, module)
@@ -113,14 +118,19 @@ def _step(caller: "Caller") -> Finding:
 
 
 def _measurements(found: Found, runtime: Runtime, others: dict[str, Model]) -> Iterator[Finding]:
-    exact = Model(started(found, runtime))
+    exact = Model(started(found, dataclasses.replace(runtime, bits=None)))
     if found.bits:
-        yield Finding("8 bits", None, "The pack holds no wider weights to compare with.")
-        yield speed({"at_8_bits": exact})
+        summary, figures = "The pack holds no wider weights to compare with.", {}
+        if (mean_kl := exact.info.mean_kl) is not None:
+            summary += f" When it was made, the mean KL divergence was {mean_kl:.2g} nats."
+            figures["mean_kl"] = mean_kl
+        yield Finding(f"{found.bits} bits", None, summary, figures)
+        yield speed({f"at_{found.bits}_bits": exact})
         return
-    narrow = Model(started(found, dataclasses.replace(runtime, bits=8)))
-    yield cost_of_8_bits(exact, narrow)
-    yield speed({"as_stored": exact, "at_8_bits": narrow} | others)
+    bits = runtime.bits or 8
+    narrow = Model(started(found, dataclasses.replace(runtime, bits=bits)))
+    yield cost_of_bits(exact, narrow)
+    yield speed({"as_stored": exact, f"at_{bits}_bits": narrow} | others)
 
 
 def _speed_if_it_runs(models: dict[str, Model]) -> Finding:

@@ -4,9 +4,8 @@ import statistics
 import time
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
-
+from dunnock.loading.divergence import divergence
+from dunnock.loading.self_sampling import Text
 from dunnock.model import Model
 from dunnock.notices import Progress
 from dunnock.tools.bench import Workloads
@@ -26,7 +25,7 @@ class Finding:
     figures: dict[str, float] = field(default_factory=dict)
 
 
-def cost_of_8_bits(exact: Model, narrow: Model) -> Finding:
+def cost_of_bits(exact: Model, narrow: Model) -> Finding:
     """On text that the model samples, as random ids would be unlike anything that it meets."""
     speaker = exact._speaker
     texts = exact.candidates(
@@ -42,25 +41,13 @@ def cost_of_8_bits(exact: Model, narrow: Model) -> Finding:
         ignore_eos=True,
         overflow="stop",
     )
-    divergences, agreements = [], []
-    for text in texts:
-        ids = text.prompt_tokens + text.tokens
-        p, q = (_log_softmax(each.logits(ids)[:, : speaker.vocabulary]) for each in (exact, narrow))
-        divergences += (np.exp(p) * (p - q)).sum(axis=1).tolist()
-        agreements += (p.argmax(axis=1) == q.argmax(axis=1)).tolist()
-    divergence, agreement = max(statistics.fmean(divergences), 0), statistics.fmean(agreements)
+    whole = [Text(text.prompt_tokens + text.tokens, 0) for text in texts]
+    found = divergence(speaker, narrow._speaker, whole)
     summary = (
-        f"Mean KL divergence {divergence:.2g} nats; the same best token at {agreement:.1%} of "
-        f"{len(agreements)} positions."
+        f"Mean KL divergence {found.mean_kl:.2g} nats; the same best token at "
+        f"{found.top1_agreement:.1%} of {found.positions} positions."
     )
-    figures = {"mean_kl": divergence, "top1_agreement": agreement, "positions": len(agreements)}
-    return Finding("8 bits", None, summary, figures)
-
-
-def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
-    # The floor keeps a token that is masked with -inf from giving NaN.
-    shifted = np.maximum(logits.astype(np.float64) - logits.max(axis=1, keepdims=True), -700)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
+    return Finding(f"{narrow.info.bits} bits", None, summary, found._asdict())
 
 
 def speed(models: dict[str, Model]) -> Finding:

@@ -76,12 +76,13 @@ def _of_family(
 
 def _of_found(found: Found) -> dict[str, Any]:
     backend = "native" if isinstance(found.body, Plan) else "module"
-    return _of_identity(found.identity) | {"backend": backend, "bits": found.bits or None}
+    return _of_identity(found.identity) | {"backend": backend}
 
 
 def _of_identity(identity: Identity) -> dict[str, Any]:
     tokenizer = f"{identity.tokenizer.source}, {identity.tokenizer.size:,} tokens"
-    return dataclasses.asdict(identity.info) | {"tokenizer": tokenizer}
+    info = identity.info
+    return dataclasses.asdict(info) | {"tokenizer": tokenizer, "bits": info.bits or None}
 
 
 def _by_part(sizes: Mapping[str, int]) -> dict[str, int]:
