@@ -34,6 +34,8 @@ def load(
     code: str | os.PathLike[str] | None = None,
     settings: Mapping[str, object] | None = None,
     bits: int | None = None,
+    device: object = "cpu",
+    dtype: object = None,
     cache_mb: float | None = None,
     backend: str = "auto",
     threads: int | None = None,
@@ -48,14 +50,17 @@ def load(
             "package.module:ClassOrFunction". It is run.
         settings: Values that the files lack or get wrong, such as `{"context": 256}`.
         bits: 8 or 4 narrows the weights. None or 0 runs them as stored.
+        device: "cpu", "cuda", "cuda:N", "mps", or "auto" for a GPU if PyTorch finds one.
+        dtype: "bfloat16" or "float16" narrows the products on a GPU. By default, float32.
         cache_mb: The limit of the key/value cache.
-        backend: "native", "numpy" for the slow oracle, or "module" to run PyTorch code as it is.
-            "auto" is native, and the module where that cannot be captured.
+        backend: "native", "torch", "numpy" for the slow oracle, or "module" to run PyTorch code as
+            it is. "auto" is native on the CPU and torch on a GPU, or else the module.
         threads: By default, one per core that this process may use.
         trust_remote_code: Lets a Hugging Face model run the code that comes with it.
     """
     wanted = checked_source(source, tokenizer, code, settings, trust_remote_code)
-    return Model(assemble(wanted, checked_runtime(backend, threads, bits, cache_mb)))
+    runtime = checked_runtime(backend, threads, bits, cache_mb, device, dtype)
+    return Model(assemble(wanted, runtime))
 
 
 class Model:

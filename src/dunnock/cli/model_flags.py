@@ -58,12 +58,22 @@ def add_model_flags(parser: argparse.ArgumentParser, *, running: bool = True) ->
     group.add_argument(
         "--bits", metavar="N", type=int, help="8 or 4 narrows the weights; 0 runs them as stored."
     )
+    group.add_argument(
+        "--device",
+        metavar="D",
+        default="cpu",
+        help="cuda, cuda:N, mps, or auto for a GPU if PyTorch finds one. Default: cpu.",
+    )
+    group.add_argument(
+        "--dtype", metavar="D", help="bfloat16 or float16, on a GPU. Default: float32."
+    )
     group.add_argument("--cache-mb", metavar="MB", type=float, help="The limit of the cache.")
     group.add_argument(
         "--backend",
         metavar="B",
         default="auto",
-        help="native, numpy or module. Default: native, or else the module as it is.",
+        help="native, torch, numpy or module. Default: native on the CPU and torch on a GPU, or "
+        "else the module as it is.",
     )
     group.add_argument("--threads", metavar="N", type=int, help="Default: one per usable core.")
 
@@ -106,6 +116,8 @@ def load_model(arguments: argparse.Namespace) -> Model:
         code=arguments.code,
         settings=chosen_settings(arguments),
         bits=arguments.bits,
+        device=arguments.device,
+        dtype=arguments.dtype,
         cache_mb=arguments.cache_mb,
         backend=arguments.backend,
         threads=arguments.threads,

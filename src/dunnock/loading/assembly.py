@@ -14,6 +14,7 @@ from dunnock.loading.packs import as_stored
 from dunnock.loading.running import new_speaker
 from dunnock.loading.runtime import Runtime, checked_runtime
 from dunnock.loading.source import Source, checked_source
+from dunnock.notices import notice
 from dunnock.plan import Plan
 from dunnock.store import Stored
 
@@ -31,8 +32,13 @@ def assemble(source: Source, runtime: Runtime) -> Loaded:
 
 
 def started(found: Found, runtime: Runtime) -> Loaded:
+    if runtime.device and isinstance(found.body, Plan) and (bits := found.bits or runtime.bits):
+        notice(  # before a calibration, which the user may then care to stop
+            f"The torch back end widens {bits}-bit weights again, so they save it neither time nor "
+            "memory. The dtype bfloat16 does."
+        )
     found = at_width(found, runtime)
-    backend = runtime.backend if isinstance(found.body, Plan) else found.body
+    backend = runtime.runner if isinstance(found.body, Plan) else found.body
     width = f"{found.bits} bits" if found.bits else "as stored"
     how = f"{width}, {backend.description}"
     return Loaded(new_speaker(found, runtime), found.identity.info, backend.name, how)

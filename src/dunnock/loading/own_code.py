@@ -46,7 +46,7 @@ def _find(source: Source, checkpoint: Checkpoint | None, runtime: Runtime) -> Fo
         return found
     standing = stand_up(source, checkpoint, runtime.threads).without_faulty_step()
     if runtime.choice == "module":
-        return standing.as_it_is()
+        return standing.as_it_is(device=runtime.device)
 
     from dunnock.loading.capturing import Failed, captured_and_verified
 
@@ -63,6 +63,7 @@ def _find(source: Source, checkpoint: Checkpoint | None, runtime: Runtime) -> Fo
     return standing.as_it_is(
         f"{problem} So it runs as it is, in PyTorch, which is slower{unapplied}.",
         leaks=outcome.leak,
+        device=runtime.device,
     )
 
 

@@ -1,6 +1,7 @@
 """From a described model to one that runs: its program, its cache and its scheduler."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -27,12 +28,14 @@ _MOST_SLOTS = 2 * MOST_SEQUENCES  # each sequence of a step, and a prompt that w
 
 def new_speaker(found: Found, runtime: Runtime) -> Speaker:
     identity, body, context = found.identity, found.body, found.identity.info.context
+    if runtime.device and runtime.device.is_narrow and isinstance(body, Plan):
+        body = dataclasses.replace(body, half_cache=True)
     with memory_explained(found, "Free some" if found.bits else "Free some, or use bits=8"):
-        scheduler = new_scheduler(body, runtime.backend, context, runtime.cache_mb)
+        scheduler = new_scheduler(body, runtime.runner, context, runtime.cache_mb)
     if isinstance(body, Plan):
-        kept = runtime.backend.detached(body)
+        kept = runtime.runner.detached(body)
         scheduler.rescores = body.rescores
-        scheduler.compile_perturbed = functools.partial(_perturbed, kept, runtime.backend)
+        scheduler.compile_perturbed = functools.partial(_perturbed, kept, runtime.runner)
     return Speaker(
         scheduler,
         chosen_isa(),

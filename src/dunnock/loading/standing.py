@@ -22,6 +22,7 @@ from dunnock.text import Tokenizer
 
 if TYPE_CHECKING:
     from dunnock.backends.module import Caller
+    from dunnock.backends.torch import Device
     from dunnock.loading.capturing import Context, Verified
 
 
@@ -52,12 +53,12 @@ class Standing:
     def captured(self, verified: "Verified") -> Found:
         return Found(self._identity(self.info(verified.context)), verified.plan)
 
-    def as_it_is(self, *notes: str, leaks: bool = False) -> Found:
+    def as_it_is(self, *notes: str, leaks: bool = False, device: "Device | None" = None) -> Found:
         from dunnock.backends.module import ModuleBackend
         from dunnock.loading.capturing import context_as_it_is
 
         context = context_as_it_is(self.caller, self.given_context)
-        backend = ModuleBackend(self.caller, context.length, leaks=leaks)
+        backend = ModuleBackend(self.caller, context.length, leaks=leaks, device=device)
         return Found(self._identity(self.info(context, *notes)), backend)
 
     def info(self, context: "Context", *notes: str) -> ModelInfo:

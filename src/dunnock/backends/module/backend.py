@@ -1,16 +1,22 @@
 """The protocol, over a user's module. It is slow, but gives what the module's own loop gives."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
 from dunnock.backends.module.calls import Caller, Logits, State, copied
 from dunnock.backends.module.comparing import one_run_serves_all_positions
+from dunnock.backends.module.moving import moved
 from dunnock.backends.protocol import PAGE_POSITIONS, Outputs, Span
+from dunnock.backends.torch import Device
+from dunnock.errors import DunnockError
 from dunnock.notices import notice
 from dunnock.plan import Channel, Layout, Plan
 
+_Result = TypeVar("_Result")
 _IDS = Channel(heads=1, key_size=0, value_size=1, halves=False)
 
 
@@ -29,18 +35,51 @@ class ModuleBackend:
 
     name = "module"
 
-    def __init__(self, caller: Caller, context: int, *, leaks: bool = False) -> None:
+    def __init__(
+        self, caller: Caller, context: int, *, leaks: bool = False, device: Device | None = None
+    ) -> None:
         self._caller, self._model = caller, caller.model
-        self._context, self._leaks = context, leaks
+        self._context, self._leaks, self._device = context, leaks, device
         self._has_told_of_repeating = False
         way = "by its own steps" if self._model.stepper else "with no cache"
         self.description = f"PyTorch, {way}, {caller.threads} thread{'s' * (caller.threads > 1)}"
+        if device:
+            self.description = f"PyTorch on {device}, {way}"
+            self._move(device)
+
+    def _move(self, device: Device) -> None:
+        """The comparisons come first, as a GPU's rounding would upset them."""
+        if not self._model.stepper:
+            _ = self._one_run_serves
+
+        def move() -> None:
+            model = moved(self._model, device.place, device.dtype)
+            self._caller, self._model = Caller(model, self._caller.threads), model
+            if model.stepper:
+                self._caller.steps([0, 0], 1)
+            else:
+                self._caller.forward([0] * model.shortest)
+
+        try:
+            device.explained(move, "the model's weights", "Free some")
+        except DunnockError as error:
+            if error.__cause__ is None:
+                raise
+            raise DunnockError(
+                f"{self._model.name} runs on the CPU in float32, but not on {device}. Drop the "
+                f"device or the dtype. {error}"
+            ) from error
+
+    def _guarded(self, work: Callable[[], _Result]) -> _Result:
+        if self._device is None:
+            return work()
+        return self._device.explained(work, "this request", "Ask for fewer tokens, or free some")
 
     @property
     def layout(self) -> Layout:
         if not self._model.stepper:
             return Layout((_IDS,))
-        _, state = self._caller.steps([], 0)
+        _, state = self._guarded(lambda: self._caller.steps([], 0))
         return Layout((), (max(sum(each.nbytes for each in state) // 4, 1),))
 
     def compile(self, plan: Plan) -> None:
@@ -53,11 +92,12 @@ class ModuleBackend:
         cache.pages[target] = cache.pages[source].copy()
 
     def copy_slot(self, cache: _Cache, source: int, target: int, /) -> None:
-        cache.slots[target] = copied(cache.slots[source])
+        cache.slots[target] = self._guarded(lambda: copied(cache.slots[source]))
 
     def run(self, program: None, cache: _Cache, step: list[Span], /) -> Outputs:
         run_span = self._stepped if self._model.stepper else self._recomputed
-        return {"logits": np.concatenate([run_span(cache, span) for span in step])}
+        rows = self._guarded(lambda: [run_span(cache, span) for span in step])
+        return {"logits": np.concatenate(rows)}
 
     def _stepped(self, cache: _Cache, span: Span) -> Logits:
         tokens, start, _, wanted, _, slot = span

@@ -77,4 +77,4 @@ def copied(state: State) -> State:
 
 
 def _as_array(logits: torch.Tensor) -> Logits:
-    return logits.detach().float().contiguous().numpy()
+    return logits.detach().float().cpu().contiguous().numpy()
