@@ -79,7 +79,14 @@ if(DUNNOCK_X86)
   target_compile_definitions(_native PRIVATE DUNNOCK_X86)
 endif()
 
-if(DUNNOCK_EMULATE)
+check_cxx_symbol_exists(__aarch64__ "" DUNNOCK_ARM)
+if(DUNNOCK_ARM)
+  # GCC's first scheduling pass hoists a tile's loads, and then spills its sums to make room.
+  add_kernels(neon neon.h -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  target_compile_definitions(_native PRIVATE DUNNOCK_ARM)
+endif()
+
+if(DUNNOCK_EMULATE AND DUNNOCK_X86)
   find_path(SIMDE_INCLUDE_DIR simde/x86/avx2.h)
   if(SIMDE_INCLUDE_DIR)
     foreach(set avx2 avx512)

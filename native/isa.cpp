@@ -4,6 +4,10 @@
 
 #ifdef DUNNOCK_X86
 #include <cpuid.h>
+#elif defined(DUNNOCK_ARM) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(DUNNOCK_ARM) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace dunnock {
@@ -12,6 +16,7 @@ namespace dunnock {
 namespace generic { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
+namespace neon { extern const Kernels kKernels; }
 namespace avx2_emulated { extern const Kernels kKernels; }
 namespace avx512_emulated { extern const Kernels kKernels; }
 // clang-format on
@@ -33,11 +38,29 @@ bool has_avx512() {
 }
 #endif
 
+#ifdef DUNNOCK_ARM
+bool has_dot_product() {
+#if defined(__APPLE__)
+  // macOS 11 does not know this name, but every Mac with an Arm CPU has the instructions.
+  int present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) != 0 || present;
+#elif defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return false;
+#endif
+}
+#endif
+
 std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> usable;
 #ifdef DUNNOCK_X86
   if (has_avx512()) usable.push_back(&avx512::kKernels);
   if (has_avx2()) usable.push_back(&avx2::kKernels);
+#endif
+#ifdef DUNNOCK_ARM
+  if (has_dot_product()) usable.push_back(&neon::kKernels);
 #endif
   usable.push_back(&generic::kKernels);
 #ifdef DUNNOCK_WITH_EMULATION

@@ -64,7 +64,7 @@ struct IntegerCodec {
 
   static DUNNOCK_INLINE Ints load_half(const char* step, int half, int plane) {
     const Bits words = read<Bits>(step + half * kStepBytes / 2);
-    return (Ints)(words >> plane * kBits & ((1u << kBits) - 1) * 0x01010101u);
+    return (Ints)bits_of_bytes(words, plane * kBits, kBits);
   }
   static DUNNOCK_INLINE Ints splat_input(const Input* input, int plane) {
     return splat(read<int32_t>(input + plane * kLaneInputs));

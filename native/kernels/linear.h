@@ -119,13 +119,18 @@ __attribute__((noinline)) void multiply_groups(const Product& product, int panel
   for (size_t groups = Codec::groups(view.columns); groups > 0; --groups) {
     tile.for_each([&](int row, int, Ints& sum) { sum = splat(group_of(row).first_sum); });
     DUNNOCK_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
+    for (int step = 0; step < kSteps; step += tile.kRunSteps) {
       DUNNOCK_UNROLL
-      for (int i = step * kFetches / kSteps; i < (step + 1) * kFetches / kSteps; ++i) {
+      for (int i = step * kFetches / kSteps; i < (step + tile.kRunSteps) * kFetches / kSteps; ++i) {
         lookahead.fetch();
       }
-      tile.step(weights + step * Codec::kStepBytes, view.panel_stride,
-                group_of(0).codes + step * Codec::kStepInputs, input_stride);
+      const char* first = weights + step * Codec::kStepBytes;
+      const int8_t* codes = group_of(0).codes + step * Codec::kStepInputs;
+      if constexpr (kByLane) {
+        tile.run(first, view.panel_stride, Codec::kStepBytes, codes, input_stride);
+      } else {
+        tile.step(first, view.panel_stride, codes, input_stride);
+      }
     }
     tile.for_each([&](int row, int vector, Ints sum) {
       const char* group = weights + vector / 2 * view.panel_stride;

@@ -31,6 +31,9 @@ struct Tile {
   using Vector = typename Codec::Vector;
   using Input = typename Codec::Input;
   static constexpr int kVectors = 2 * kPanels;
+  // Where a product can pick one lane of a register (kByLane), one load of input serves a run of
+  // several steps.
+  static constexpr int kRunSteps = kByLane ? kLanes / Codec::kPlanes : 1;
 
   Vector sums[kRows][kVectors];
 
@@ -48,15 +51,20 @@ struct Tile {
                                  const Input* input, size_t input_stride, int steps,
                                  Lookahead& shared_lookahead) {
     constexpr int kTileBytes = kPanels * Codec::kStepBytes;
-    constexpr int kUnroll = kTileBytes < Lookahead::kBytes ? Lookahead::kBytes / kTileBytes : 1;
-    constexpr int kFetches = divide_up(kTileBytes, Lookahead::kBytes);
+    constexpr int kUnroll = larger(Lookahead::kBytes / (kRunSteps * kTileBytes), 1) * kRunSteps;
+    constexpr int kFetches = divide_up(kUnroll * kTileBytes, Lookahead::kBytes);
     Lookahead lookahead = shared_lookahead;
     for (; steps >= kUnroll; steps -= kUnroll) {
       DUNNOCK_UNROLL
       for (int i = 0; i < kFetches; ++i) lookahead.fetch();
       DUNNOCK_UNROLL
-      for (int i = 0; i < kUnroll; ++i) {
-        step(weights + i * step_stride, panel_stride, input + i * Codec::kStepInputs, input_stride);
+      for (int i = 0; i < kUnroll; i += kRunSteps) {
+        const char* first = weights + i * step_stride;
+        if constexpr (kByLane) {
+          run(first, panel_stride, step_stride, input + i * Codec::kStepInputs, input_stride);
+        } else {
+          step(first, panel_stride, input + i * Codec::kStepInputs, input_stride);
+        }
       }
       weights += kUnroll * step_stride;
       input += kUnroll * Codec::kStepInputs;
@@ -66,6 +74,32 @@ struct Tile {
       step(weights, panel_stride, input, input_stride);
     }
     shared_lookahead = lookahead;
+  }
+
+  DUNNOCK_INLINE void run(const char* weights, size_t panel_stride, size_t step_stride,
+                          const Input* input, size_t input_stride) {
+    Vector inputs[kRows];
+    DUNNOCK_UNROLL
+    for (int row = 0; row < kRows; ++row) inputs[row] = read<Vector>(input + row * input_stride);
+    DUNNOCK_UNROLL
+    for (int first = 0; first < kLanes; first += Codec::kPlanes, weights += step_stride) {
+      DUNNOCK_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        // Without the copy, Clang reads the words again for each plane.
+        char words[Codec::kStepBytes];
+        __builtin_memcpy(words, weights + panel * panel_stride, sizeof words);
+        DUNNOCK_UNROLL
+        for (int part = 0; part < 2 * Codec::kPlanes; ++part) {
+          const int half = part / Codec::kPlanes, plane = part % Codec::kPlanes;
+          const Vector loaded = Codec::load_half(words, half, plane);
+          DUNNOCK_UNROLL
+          for (int row = 0; row < kRows; ++row) {
+            Vector& sum = sums[row][2 * panel + half];
+            sum = dot_by_lane(loaded, inputs[row], first + plane, sum);
+          }
+        }
+      }
+    }
   }
 
   DUNNOCK_INLINE void step(const char* weights, size_t panel_stride, const Input* input,

@@ -13,6 +13,7 @@ namespace dunnock::DUNNOCK_ISA {
 
 constexpr int kTileRows = 6;   // most rows of activations in a tile
 constexpr int kTileSums = 12;  // most registers of sums in a tile
+constexpr bool kByLane = false;
 
 DUNNOCK_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   return (Floats)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)sum);

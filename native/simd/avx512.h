@@ -13,6 +13,7 @@ namespace dunnock::DUNNOCK_ISA {
 
 constexpr int kTileRows = 6;   // most rows of activations in a tile
 constexpr int kTileSums = 24;  // most registers of sums in a tile
+constexpr bool kByLane = false;
 
 DUNNOCK_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   return (Floats)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)sum);

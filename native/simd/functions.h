@@ -101,7 +101,7 @@ DUNNOCK_INLINE Floats log(Floats x) {
   const Floats finite =
       multiply_add(octaves, splat(kLn2High), multiply_add(octaves, splat(kLn2Low), near_one));
   const Floats edge = x == 0.0f ? splat(-kInfinity) : x < 0.0f ? splat(__builtin_nanf("")) : x;
-  return (x > 0.0f) & (x < kInfinity) ? finite : edge;
+  return ((x > 0.0f) & (x < kInfinity)) ? finite : edge;
 }
 
 // The second term restores what rounding 1 + x lost.

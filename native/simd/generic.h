@@ -11,6 +11,7 @@ namespace dunnock::DUNNOCK_ISA {
 
 constexpr int kTileRows = 4;  // most rows of activations in a tile
 constexpr int kTileSums = 8;  // most registers of sums in a tile
+constexpr bool kByLane = false;
 
 // Rounded twice: a fused one would be a library call on the CPUs that need this file.
 DUNNOCK_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }

@@ -9,7 +9,7 @@ constexpr float kInfinity = __builtin_inff();
 
 // Works on numbers and on vectors. If either side is NaN the result is `b`.
 template <class Value>
-DUNNOCK_INLINE Value larger(Value a, Value b) {
+constexpr DUNNOCK_INLINE Value larger(Value a, Value b) {
   return a > b ? a : b;
 }
 template <class Value>
@@ -94,6 +94,16 @@ DUNNOCK_INLINE void fold_each(int count, float* results, Part part, Combine comb
     store(results + i, fold_parts(parts, combine));
   }
   for (; i < count; ++i) results[i] = fold_lanes(part(i), combine);
+}
+
+// Of each byte, `count` bits from bit `first` on. Arm can shift bytes, so the top ones need no
+// mask.
+DUNNOCK_INLINE Bits bits_of_bytes(Bits words, int first, int count) {
+#ifdef __ARM_NEON
+  typedef uint8_t Octets __attribute__((vector_size(sizeof(Bits))));
+  if (first + count == 8) return (Bits)((Octets)words >> first);
+#endif
+  return words >> first & ((1u << count) - 1) * 0x01010101u;
 }
 
 DUNNOCK_INLINE Floats magnitude(Floats values) { return (Floats)((Bits)values & 0x7fffffffu); }

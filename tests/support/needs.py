@@ -1,6 +1,7 @@
 """What some tests need from outside the repository. Without it they skip; in CI, they fail."""
 
 import os
+import platform
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ from dunnock import _native
 SHARED = Path(__file__).resolve().parents[3] / "shared"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
-INSTRUCTION_SETS = ["generic", "avx2", "avx512"]
+ON_ARM = platform.machine() in ("aarch64", "arm64")
+INSTRUCTION_SETS = ["generic", "neon"] if ON_ARM else ["generic", "avx2", "avx512"]
 
 
 def unavailable(reason):
@@ -40,4 +42,5 @@ def runnable(instruction_set):
     for name in (instruction_set, f"{instruction_set}-emulated"):
         if name in _native.instruction_sets():
             return name
-    return unavailable(f"needs a CPU with {instruction_set}, or SIMDe when the core is built")
+    emulation = "" if ON_ARM else ", or SIMDe when the core is built"
+    return unavailable(f"needs a CPU with {instruction_set}{emulation}")
