@@ -8,6 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dunnock
+from dunnock.cli.main import main
+from dunnock.store import open_stored
+from support import originals
 from support.models import random_ids, save_random
 from support.steps import feeding, finish
 
@@ -22,10 +25,33 @@ FORMATS = {
 IDS = random_ids(130, 509)
 
 
-@pytest.fixture(scope="module", params=FORMATS)
+def save_ternary(folder):
+    sizes = (2, 152, 410, 509, 256)
+    original = originals.Original(originals.bitnet, variant="A", exported=True, sizes=sizes)
+    return originals.save_base3(original, folder / "bitnet.bin")
+
+
+def save_at_4_bits(folder):
+    """A pack, so that it is calibrated once. Its head has two passes."""
+    save_random(folder, "qwen3", dtype="bfloat16", **CONFIG)
+    path = folder / "model.dunnock"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dunnock.quantise.int4._FEWEST_HEAD_ROWS", 1)
+        patch.setattr("dunnock.loading.calibration._TOKENS", 512)
+        main(["pack", str(folder), "--tokenizer", "bytes", "--bits", "4", "-o", str(path)])
+    assert open_stored(path).plan.rescores
+    return path
+
+
+@pytest.fixture(scope="module", params=[*FORMATS, "int4", "ternary"])
 def load(request, tmp_path_factory):
-    model_type, dtype, bits = FORMATS[request.param]
     folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "int4":
+        return functools.partial(dunnock.load, save_at_4_bits(folder))
+    if request.param == "ternary":
+        table = originals.save_meta(folder / "table.pkl", list(map(chr, range(509))))
+        return functools.partial(dunnock.load, save_ternary(folder), table, settings={"n_head": 2})
+    model_type, dtype, bits = FORMATS[request.param]
     save_random(folder, model_type, dtype=dtype, sliding_window=45, **CONFIG)
     return functools.partial(dunnock.load, folder, "bytes", bits=bits)
 

@@ -53,23 +53,25 @@ def test_a_long_text(name, model, expected):
     assert rows_apart <= (0.02 if name == needs.GPT2 else 0)
 
 
-@pytest.mark.parametrize("backend", ["native", "numpy"])
-def test_8_bits_on_wikitext(name, model, expected, backend):
-    """NumPy rounds activations as coarsely as any instruction set does, whichever this CPU has."""
+def wikitext_kl(narrow, expected):
     text = needs.shared("data/text/wikitext2_test.txt").read_text()[:8000]
-    ids = model.tokenizer.encode(text)[:1024]
-    narrow = dunnock.load(name, bits=8, backend=backend)
+    ids = narrow.tokenizer.encode(text)[:1024]
     windows = [ids[:512], ids[512:]]
     divergence = np.mean(
         [mean_kl(reference_logits(expected, w), narrow.logits(w)) for w in windows]
     )
     print(f"mean KL {divergence:.5f}")
-    assert divergence <= 0.004
+    return divergence
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
-@pytest.mark.parametrize("bits", [0, 8])
-def test_a_cached_model_runs_with_no_network_no_pytorch_and_little_memory(name, bits):
+@pytest.mark.parametrize("backend", ["native", "numpy"])
+def test_8_bits_on_wikitext(name, expected, backend):
+    """NumPy rounds activations as AVX-512 and NEON do, whichever set this CPU has."""
+    assert wikitext_kl(dunnock.load(name, bits=8, backend=backend), expected) <= 0.004
+
+
+def peak_and_cache(name, bits):
+    """In bytes: a new process's peak memory, and its cache. It may use no network or PyTorch."""
     script = f"""if True:
         import sys
         def refuse(event, arguments):
@@ -81,13 +83,26 @@ def test_a_cached_model_runs_with_no_network_no_pytorch_and_little_memory(name, 
         assert "torch" not in sys.modules
         pool = model._speaker.scheduler.pool
         peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
-        print(int(peak) * 1024, model.info.parameters, len(pool._users) * pool.page_bytes)
+        print(int(peak) * 1024, len(pool._users) * pool.page_bytes)
     """
-    peak, parameters, cache = map(
-        int, subprocess.check_output([sys.executable, "-c", script]).split()
-    )
-    weights = parameters * (1 if bits else 4 if name == needs.GPT2 else 2)
+    return map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
+@pytest.mark.parametrize("bits", [0, 8])
+def test_a_cached_model_runs_with_no_network_no_pytorch_and_little_memory(name, model, bits):
+    peak, cache = peak_and_cache(name, bits)
+    weights = model.info.parameters * (1 if bits else 4 if name == needs.GPT2 else 2)
     assert peak < weights + cache + 200e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
+def test_4_bits_on_wikitext_and_in_little_memory(smollm2_folder):
+    """One test, as calibrating takes most of a minute."""
+    first, later = (next(peak_and_cache(needs.SMOLLM2, 4)) for _ in range(2))
+    assert first < 3e9
+    assert later < 250e6
+    assert wikitext_kl(dunnock.load(needs.SMOLLM2, bits=4), reference(smollm2_folder)) <= 0.08
 
 
 def test_prompts_get_only_what_the_tokenizer_adds(model, name):
