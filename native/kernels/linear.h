@@ -114,7 +114,10 @@ __attribute__((noinline)) void multiply_groups(const Product& product, int panel
     return *reinterpret_cast<const typename Codec::Group*>(inputs + row * input_stride);
   };
   Tile<Codec, kPanels, kRows> tile;
-  Ints totals[kRows][2 * kPanels];
+  Ints storage[kRows][2 * kPanels];
+  auto* totals = storage;
+  // Keeps the totals in memory, where they do not compete with the sums for registers.
+  if constexpr (4 * kPanels * kRows > kTileSums) __asm__("" : "+r"(totals));
   tile.for_each([&](int row, int vector, Ints&) { totals[row][vector] = Ints{}; });
   for (size_t groups = Codec::groups(view.columns); groups > 0; --groups) {
     tile.for_each([&](int row, int, Ints& sum) { sum = splat(group_of(row).first_sum); });
@@ -137,8 +140,6 @@ __attribute__((noinline)) void multiply_groups(const Product& product, int panel
       const Ints factors = Codec::factors(group, vector % 2, group_of(row));
       totals[row][vector] = add_scaled(sum, factors, totals[row][vector]);
     });
-    // Keeps the totals in memory, where they do not compete with the sums for registers.
-    if constexpr (4 * kPanels * kRows > kTileSums) __asm__("" : "+m"(totals));
     weights += Codec::kGroupBytes;
     inputs += sizeof(typename Codec::Group);
   }
