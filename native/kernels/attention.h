@@ -1,7 +1,8 @@
-// Attention over a paged cache: all scores, then their softmax, then the weighted values.
+// Attention over a paged cache. Each segment of positions has its own scores, softmax and weighted
+// values, and the segments are then merged in order.
 //
-// Lanes are aligned to absolute positions and values are added in position order, so a query's
-// result does not depend on the queries beside it.
+// Segments and lanes are aligned to absolute positions, and values are added in position order. So
+// a query's result depends neither on the queries beside it nor on which thread took a segment.
 #pragma once
 
 #include "kernels/tile.h"
@@ -9,70 +10,126 @@
 
 namespace dunnock::DUNNOCK_ISA {
 
-// A tile is one page of positions wide when it scores, and as many columns when it weighs values.
+// A tile is a page of positions wide when it scores, or two where a page is a single panel. It is
+// as many columns wide when it weighs values.
 constexpr int kPagePanels = kPagePositions / kPanelWidth;
+constexpr int kTilePanels = larger(kPagePanels, 2);
+constexpr int kTilePages = kTilePanels / kPagePanels;
 constexpr int kQueriesAtOnce =
-    kTileSums / (2 * kPagePanels) < kTileRows ? kTileSums / (2 * kPagePanels) : kTileRows;
+    kTileSums / (2 * kTilePanels) < kTileRows ? kTileSums / (2 * kTilePanels) : kTileRows;
+constexpr int kSegmentPages = kSegment / kPagePositions;
 
-template <class Codec>
-void remember_with(const HeadLayout& head, const float* key, const float* value, char* page,
-                   int slot) {
-  using Element = typename Codec::Element;
-  const auto copy = [](const float* source, int count, Element* target, size_t stride) {
-    for (int start = 0; start < count; start += kLanes) {
-      if (stride == 1 && start + kLanes <= count) {
-        Codec::narrow(target + start, load(source + start));
-        continue;
-      }
-      Element narrowed[kLanes];
-      Codec::narrow(narrowed, load(source + start, count - start));
-      for (int i = 0; i < smaller(kLanes, count - start); ++i) {
-        target[(start + i) * stride] = narrowed[i];
-      }
-    }
-  };
-  Element* keys = reinterpret_cast<Element*>(page + head.key_offset);
-  Element* values = reinterpret_cast<Element*>(page + head.value_offset);
-  copy(key, head.key_size, keys + slot, kPagePositions);
-  copy(value, head.value_size, values + slot * head.value_size, 1);
-}
+// The end of a partial.
+struct Softmax {
+  float best, total;  // the largest score, and the sum of exp(score - best)
+};
 
-inline void remember(const HeadLayout& head, const float* key, const float* value, char* page,
-                     int slot) {
-  if (head.halves) return remember_with<Float16Codec>(head, key, value, page, slot);
-  remember_with<Float32Codec>(head, key, value, page, slot);
-}
-
-inline void recall(const HeadLayout& head, const char* page, int slot, float* value) {
-  with_float_codec(head.halves ? Format::float16 : Format::float32, [&]<class Codec>(Codec) {
-    const auto* values = reinterpret_cast<const typename Codec::Element*>(page + head.value_offset);
-    widen_row<Codec>(values + slot * head.value_size, head.value_size, value);
-  });
-}
-
-// Rows of floats in the scratch space.
+// Rows of floats.
 struct Table {
   float* data;
   size_t stride;
   float* row(int index) const { return data + index * stride; }
   Table from(int index, int column) const { return {row(index) + column, stride}; }
+  float* figures(int index) const { return row(index + 1) - 16; }
 };
 
-// sums (+)= left x right, where `right` is `steps` rows of cached elements.
+inline Table partials_of(const Attention& work, int segment) {
+  const size_t stride = partial_floats(work.head.value_size);
+  return {work.partials + (segment - work.begin / kSegment) * work.count * stride, stride};
+}
+
+// The keys or the values of one page are a block. Blocks lie far apart, where the hardware cannot
+// follow, and memory serves several of them at once twice as fast as one after another.
+struct BlockLookahead {
+  uintptr_t blocks[kStreams];
+  size_t offset, advance;
+
+  DUNNOCK_INLINE void fetch() {
+    DUNNOCK_UNROLL
+    for (uintptr_t block : blocks) fetch_line(block + offset);
+    offset += advance;
+  }
+};
+
+// Keeps a lookahead kStreams blocks ahead, in the order of reading: a segment's keys, its values,
+// and then the next segment.
+class BlockCursor {
+ public:
+  BlockCursor(const Attention& work, int first_page, int end_page, size_t element_bytes)
+      : work_(work),
+        block_bytes_((work.head.key_size + work.head.value_size) * element_bytes * kPagePositions /
+                     2),
+        end_page_(end_page) {
+    start_segment(first_page);
+    move_on();
+    for (lookahead_.advance = 64; lookahead_.offset < block_bytes_;) lookahead_.fetch();
+    lookahead_.advance = 64 / divide_up(work.count, kQueriesAtOnce);  // the tiles share the task
+  }
+
+  BlockLookahead& lookahead() {
+    if (lookahead_.offset >= block_bytes_) move_on();
+    return lookahead_;
+  }
+
+ private:
+  void start_segment(int page) {
+    page_ = segment_begin_ = page;
+    segment_end_ = smaller((page / kSegmentPages + 1) * kSegmentPages, end_page_);
+    in_values_ = false;
+  }
+
+  uintptr_t next_block() {
+    if (page_ == segment_end_) {
+      if (!in_values_) {
+        page_ = segment_begin_, in_values_ = true;
+      } else if (page_ < end_page_) {
+        start_segment(page_);
+      } else {
+        --page_;  // the last block, again
+      }
+    }
+    const size_t offset = in_values_ ? work_.head.value_offset : work_.head.key_offset;
+    return reinterpret_cast<uintptr_t>(work_.pages[page_++]) + offset;
+  }
+
+  void move_on() {
+    for (uintptr_t& block : lookahead_.blocks) block = next_block();
+    lookahead_.offset = 0;
+  }
+
+  const Attention& work_;
+  const size_t block_bytes_;
+  const int end_page_;
+  int page_, segment_begin_, segment_end_;
+  bool in_values_;
+  BlockLookahead lookahead_;
+};
+
+// Rows of cached elements, in panels. Strides are in bytes.
+struct Cached {
+  const char* data;
+  size_t panel_stride, row_stride;
+  int rows;
+};
+
+// sums (+)= left x right
 template <class Codec, int kPanels, int kRows, bool kResume>
-__attribute__((noinline)) void cache_tile(Table left, const char* right, size_t right_stride,
-                                          int steps, Table sums, Lookahead& lookahead) {
+__attribute__((noinline)) void cache_tile(Table left, const Cached& right, Table sums,
+                                          BlockLookahead& lookahead) {
   Tile<Codec, kPanels, kRows> tile;
   tile.for_each([&](int row, int vector, Floats& sum) {
     sum = kResume ? load(sums.row(row) + vector * kLanes) : Floats{};
   });
-  tile.accumulate(right, Codec::kStepBytes, right_stride, left.data, left.stride, steps, lookahead);
+  const size_t panel_stride = kResume || kTilePages == 1 ? Codec::kStepBytes : right.panel_stride;
+  const size_t row_stride = kResume ? right.row_stride : kPagePanels * Codec::kStepBytes;
+  tile.accumulate(right.data, panel_stride, row_stride, left.data, left.stride, right.rows,
+                  lookahead);
   tile.for_each(
       [&](int row, int vector, Floats sum) { store(sums.row(row) + vector * kLanes, sum); });
 }
 
-// Replaces scores [begin, end) with their exponentials, and returns the sum with the sink's.
-inline float exponentiate(float* scores, int begin, int end, float sink) {
+// Replaces scores [begin, end) with their exponentials.
+inline Softmax exponentiate(float* scores, int begin, int end) {
   const int first = begin / kLanes * kLanes, last = divide_up(end, kLanes) * kLanes;
   const auto hide_unseen = [&](int start) {
     const Ints positions = lane_numbers() + start;
@@ -81,96 +138,92 @@ inline float exponentiate(float* scores, int begin, int end, float sink) {
   };
   hide_unseen(first);
   hide_unseen(last - kLanes);
-  const float best = larger(largest_of(scores + first, last - first), sink);
-  Floats sum = exp_of_negative(lane_numbers() == 0 ? splat(sink - best) : splat(-kInfinity));
+  // A mask may hide a whole segment, which must then weigh nothing, not NaN.
+  const float best = larger(largest_of(scores + first, last - first), -__FLT_MAX__);
+  Floats sum = {};
   for (int i = first; i < last; i += kLanes) {
     const Floats weights = exp_of_negative(load(scores + i) - best);
     store(scores + i, weights);
     sum += weights;
   }
-  return sum_of_lanes(sum);
+  return {best, sum_of_lanes(sum)};
+}
+
+inline void scale_row(const float* source, float factor, float* target, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    store(target + i, load(source + i, count - i) * factor, count - i);
+  }
 }
 
 template <class Codec>
 class Attender {
  public:
-  explicit Attender(const Attention& work) : work_(work), head_(work.head) {
-    int begin = work.queries[0].begin, end = work.queries[0].end;
-    for (int q = 1; q < work.count; ++q) {
-      begin = smaller(begin, work.queries[q].begin);
-      end = larger(end, work.queries[q].end);
-    }
-    product_size_ = head_.key_size - (work.rescoring ? work.rescoring->terms : 0);
-    fetch_step_ = 64 / divide_up(work.count, kQueriesAtOnce);
-    pages_ = work.pages + begin / kPagePositions;
-    origin_ = begin / kPagePositions * kPagePositions;
-    page_count_ = divide_up(end - origin_, kPagePositions);
-    const auto padded = [](int size) -> size_t {
-      return divide_up(size, kPagePositions) * kPagePositions;
-    };
-    queries_ = {work.scratch, padded(head_.key_size)};
-    sums_ = {queries_.row(work.count), padded(head_.value_size)};
-    scores_ = {sums_.row(work.count), padded(end - origin_)};
-  }
+  Attender(const Attention& work, int begin, int end, float* scratch)
+      : work_(work),
+        head_(work.head),
+        first_page_(begin / kPagePositions),
+        end_page_(divide_up(end, kPagePositions)),
+        cursor_(work, first_page_, end_page_, kElementBytes),
+        queries_{scratch, partial_floats(head_.key_size)},
+        scores_{queries_.row(work.count), partial_floats(kSegment)} {}
 
   void run() {
     for (int q = 0; q < work_.count; ++q) {
-      scale(work_.queries[q].input, work_.scale, queries_.row(q), head_.key_size);
-      for (size_t i = 0; i < sums_.stride; i += kLanes) store(sums_.row(q) + i, Floats{});
+      scale_row(work_.queries[q].input, work_.scale, queries_.row(q), head_.key_size);
     }
-    for (int page = 0; page < page_count_; ++page) score(page);
-    float totals[kMostQueries];
-    const Rescoring* rescoring = work_.rescoring;
-    for (int q = 0; q < work_.count; ++q) {
-      const Query& query = work_.queries[q];
-      const int begin = query.begin - origin_, end = query.end - origin_;
-      if (rescoring) rescoring->rescore(rescoring->context, q, scores_.row(q) + begin);
-      const bool softmax = !rescoring || rescoring->softmax;
-      totals[q] = softmax ? exponentiate(scores_.row(q), begin, end, query.sink) : 1;
-    }
-    for (int page = 0; page < page_count_; ++page) weigh(page);
-    for (int q = 0; q < work_.count; ++q) {
-      scale(sums_.row(q), 1.0f / totals[q], work_.queries[q].output, head_.value_size);
+    for (int first = first_page_, end; first < end_page_; first = end) {
+      const int segment = first / kSegmentPages;
+      end = smaller((segment + 1) * kSegmentPages, end_page_);
+      const Table partials = partials_of(work_, segment);
+      for (int page = first; page < end; page += kTilePages) score(page, end - page);
+      for (int q = 0; q < work_.count; ++q) {
+        for (size_t i = 0; i < partials.stride; i += kLanes) store(partials.row(q) + i, Floats{});
+        to_weights(q, segment * kSegment, partials.figures(q));
+      }
+      for (int page = first; page < end; ++page) weigh(page, partials);
     }
   }
 
  private:
   static constexpr size_t kElementBytes = sizeof(typename Codec::Element);
 
-  static void scale(const float* source, float factor, float* target, int count) {
-    for (int i = 0; i < count; i += kLanes) {
-      store(target + i, load(source + i, count - i) * factor, count - i);
-    }
-  }
+  static int column_of(int page) { return page % kSegmentPages * kPagePositions; }
 
-  // Pages lie far apart, where the hardware cannot follow. While one block is read, this fetches
-  // the block after it: all the keys come first, then all the values.
-  Lookahead after(int block) const {
-    const int next = smaller(block + 1, 2 * page_count_ - 1);
-    const bool keys = next < page_count_;
-    const char* start =
-        keys ? pages_[next] + head_.key_offset : pages_[next - page_count_] + head_.value_offset;
-    const size_t bytes =
-        kPagePositions * kElementBytes * (keys ? head_.key_size : head_.value_size);
-    return {reinterpret_cast<uintptr_t>(start), bytes / kStreams, fetch_step_};
-  }
-
-  void score(int page) {
-    Lookahead lookahead = after(page);
+  void score(int page, int pages_left) {
+    const int pages = smaller(pages_left, kTilePages);
+    const auto address = [&](int each) { return reinterpret_cast<uintptr_t>(work_.pages[each]); };
+    const Cached keys = {work_.pages[page] + head_.key_offset,
+                         address(page + pages - 1) - address(page), 0,
+                         head_.key_size - (work_.rescoring ? work_.rescoring->terms : 0)};
+    BlockLookahead& lookahead = cursor_.lookahead();
     for (int q = 0; q < work_.count; q += kQueriesAtOnce) {
       with_constant<kQueriesAtOnce>(work_.count - q, [&]<int kRows>(Constant<kRows>) {
-        cache_tile<Codec, kPagePanels, kRows, false>(
-            queries_.from(q, 0), pages_[page] + head_.key_offset, kPagePositions * kElementBytes,
-            product_size_, scores_.from(q, page * kPagePositions), lookahead);
+        with_constant<kTilePages>(pages, [&]<int kPages>(Constant<kPages>) {
+          cache_tile<Codec, kPages * kPagePanels, kRows, false>(
+              queries_.from(q, 0), keys, scores_.from(q, column_of(page)), lookahead);
+        });
       });
     }
   }
 
+  // `origin` is the segment's first position.
+  void to_weights(int q, int origin, float* figures) {
+    const int begin = larger(work_.queries[q].begin - origin, 0);
+    const int end = smaller(work_.queries[q].end - origin, kSegment);
+    if (begin >= end) return;
+    if (const Rescoring* rescoring = work_.rescoring) {
+      rescoring->rescore(rescoring->context, q, origin + begin, origin + end,
+                         scores_.row(q) + begin);
+    }
+    if (work_.softmax) write(figures, exponentiate(scores_.row(q), begin, end));
+  }
+
   // A value that a query does not see is never read for it: were it NaN, a weight of zero would
   // not hide it. So queries share a tile only if they see the same slots of this page.
-  void weigh(int page) {
-    Lookahead lookahead = after(page_count_ + page);
-    const int start = origin_ + page * kPagePositions;
+  void weigh(int page, Table sums) {
+    constexpr int kTileColumns = kTilePanels * kPanelWidth;
+    BlockLookahead& lookahead = cursor_.lookahead();
+    const int start = page * kPagePositions;
     const auto first_slot = [&](int q) { return larger(work_.queries[q].begin - start, 0); };
     const auto end_slot = [&](int q) {
       return smaller(work_.queries[q].end - start, kPagePositions);
@@ -182,36 +235,67 @@ class Attender {
       }
       if (first >= end) continue;
       const size_t row_bytes = head_.value_size * kElementBytes;
-      const char* values = pages_[page] + head_.value_offset + first * row_bytes;
+      Cached values = {work_.pages[page] + head_.value_offset + first * row_bytes, 0, row_bytes,
+                       end - first};
       // The last panel may run into the next row. Those lanes are never used.
-      for (int column = 0; column < head_.value_size; column += kPagePositions) {
+      for (int column = 0; column < head_.value_size; column += kTileColumns) {
         const int panels = divide_up(head_.value_size - column, kPanelWidth);
         with_constant<kQueriesAtOnce>(rows, [&]<int kRows>(Constant<kRows>) {
-          with_constant<kPagePanels>(panels, [&]<int kPanels>(Constant<kPanels>) {
-            cache_tile<Codec, kPanels, kRows, true>(scores_.from(q, page * kPagePositions + first),
-                                                    values + column * kElementBytes, row_bytes,
-                                                    end - first, sums_.from(q, column), lookahead);
+          with_constant<kTilePanels>(panels, [&]<int kPanels>(Constant<kPanels>) {
+            cache_tile<Codec, kPanels, kRows, true>(scores_.from(q, column_of(page) + first),
+                                                    values, sums.from(q, column), lookahead);
           });
         });
+        values.data += kTileColumns * kElementBytes;
       }
     }
   }
 
   const Attention& work_;
   const HeadLayout head_;
-  char* const* pages_;  // from the first page that any query sees
-  int origin_;          // that page's first position
-  int page_count_;
-  int product_size_;
-  size_t fetch_step_;  // so that all the tiles of one block together fetch the next
-  Table queries_;      // [count, key_size], scaled
-  Table sums_;         // [count, value_size]
-  Table scores_;       // [count, positions from origin_]
+  const int first_page_, end_page_;
+  BlockCursor cursor_;
+  const Table queries_;  // [count, key_size], scaled
+  const Table scores_;   // [count, kSegment]
 };
 
-inline void attend(const Attention& work) {
-  if (work.head.halves) return Attender<Float16Codec>(work).run();
-  Attender<Float32Codec>(work).run();
+inline void attend(const Attention& work, int begin, int end, float* scratch) {
+  if (work.head.halves) return Attender<Float16Codec>(work, begin, end, scratch).run();
+  Attender<Float32Codec>(work, begin, end, scratch).run();
+}
+
+// Leaves the weighted values of all a query's segments in its first, and returns their divisor.
+inline float merge_segments(const Attention& work, int q) {
+  const Query& query = work.queries[q];
+  const int first = query.begin / kSegment, end = divide_up(query.end, kSegment);
+  const auto softmax_of = [&](int segment) {
+    return read<Softmax>(partials_of(work, segment).figures(q));
+  };
+  if (end - first == 1 && query.sink == -kInfinity) return softmax_of(first).total;
+  float best = query.sink;
+  for (int segment = first; segment < end; ++segment) best = larger(softmax_of(segment).best, best);
+  float total = exp_of_negative(splat(query.sink - best))[0];
+  float* sums = partials_of(work, first).row(q);
+  for (int segment = first; segment < end; ++segment) {
+    // Without a softmax every `best` is zero, and so every factor is one.
+    const Floats factor = exp_of_negative(splat(softmax_of(segment).best - best));
+    total += factor[0] * softmax_of(segment).total;
+    const float* own = partials_of(work, segment).row(q);
+    for (int i = 0; i < work.head.value_size; i += kLanes) {
+      store(sums + i,
+            multiply_add(load(own + i), factor, segment == first ? Floats{} : load(sums + i)));
+    }
+  }
+  return total;
+}
+
+inline void conclude(const Attention& work) {
+  for (int q = 0; q < work.count; ++q) {
+    const Query& query = work.queries[q];
+    const float total = merge_segments(work, q);
+    scale_row(partials_of(work, query.begin / kSegment).row(q), work.softmax ? 1 / total : 1,
+              query.output, work.head.value_size);
+  }
 }
 
 }  // namespace dunnock::DUNNOCK_ISA

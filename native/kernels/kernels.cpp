@@ -6,6 +6,7 @@
 #include "kernels/elementwise.h"
 #include "kernels/linear.h"
 #include "kernels/matmul.h"
+#include "kernels/pages.h"
 #include "kernels/panels.h"
 #include "kernels/rounding.h"
 #include "kernels/rowwise.h"
@@ -30,6 +31,7 @@ constinit const Kernels kKernels = {
     .remember = remember,
     .recall = recall,
     .attend = attend,
+    .conclude = conclude,
     .elementwise = elementwise,
     .spread = spread,
     .reduce = reduce,

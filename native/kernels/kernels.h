@@ -16,6 +16,7 @@ constexpr int kGroup = 32;          // inputs that share a multiplier
 constexpr int kStreams = 4;         // panels in a Product
 constexpr int kWidestPanel = 32;    // every instruction set's panel width divides this
 constexpr int kMostQueries = 12;    // queries in an Attention
+constexpr int kSegment = 256;       // positions that share a softmax, before all are merged
 
 enum class Format { float32, float16, bfloat16, int8, int4, ternary };
 
@@ -91,11 +92,10 @@ struct Query {
   float sink;          // the score of one more key, which has no value; -infinity for none
 };
 
-// Changes a query's scaled products, given from its first position on, before they become weights.
+// Changes a query's scaled products with keys `begin` to `end`, before they become weights.
 struct Rescoring {
-  int terms;     // the last elements of queries and keys, which stay out of their product
-  bool softmax;  // if not, the scores are the weights
-  void (*rescore)(const void* context, int query, float* scores);
+  int terms;  // the last elements of queries and keys, which stay out of their product
+  void (*rescore)(const void* context, int query, int begin, int end, float* scores);
   const void* context;
 };
 
@@ -104,11 +104,22 @@ struct Attention {
   HeadLayout head;
   char* const* pages;
   float scale;
+  bool softmax;                // if not, the scores are the weights
   const Rescoring* rescoring;  // or null
+  int begin, end;              // the positions that any query sees
   int count;
   Query queries[kMostQueries];
-  float* scratch;  // kMostQueries * (key_size, value_size and positions seen, each + 64) floats
+  float* partials;  // [segments from that of `begin`, count, partial_floats(value_size)]
 };
+
+// What one segment gives one query: its weighted values in whole panels, and a line of figures.
+static constexpr size_t partial_floats(size_t value_size) {
+  return (value_size + kWidestPanel - 1) / kWidestPanel * kWidestPanel + 16;
+}
+
+static constexpr size_t attention_scratch_floats(size_t key_size) {
+  return kMostQueries * (partial_floats(key_size) + partial_floats(kSegment));
+}
 
 struct Norm {
   int size;
@@ -149,7 +160,10 @@ struct Kernels {
   void (*multiply)(const Product&);
   void (*remember)(const HeadLayout&, const float* key, const float* value, char* page, int slot);
   void (*recall)(const HeadLayout&, const char* page, int slot, float* value);
-  void (*attend)(const Attention&);
+  // Writes the partials of positions `begin` to `end`, which are the whole of their segments as far
+  // as any query sees them. Once all are written, `conclude` merges them into the outputs.
+  void (*attend)(const Attention&, int begin, int end, float* scratch);
+  void (*conclude)(const Attention&);
 
   // The output may be one of the arguments. Those that the function does not take are not read.
   void (*elementwise)(Function, const float* a, const float* b, const float* c, float* output,

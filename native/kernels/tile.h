@@ -9,6 +9,11 @@
 
 namespace dunnock::DUNNOCK_ISA {
 
+// Into the second-level cache, which can have many more lines on their way than the first.
+DUNNOCK_INLINE void fetch_line(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 // Walks kStreams places in memory that later tiles will read. Prefetching never faults, so it may
 // run past the end of anything; the address is an integer to keep that well defined.
 struct Lookahead {
@@ -47,13 +52,14 @@ struct Tile {
   }
 
   // Strides of the weights are in bytes, that of the input in its own elements.
+  template <class AnyLookahead>
   DUNNOCK_INLINE void accumulate(const char* weights, size_t panel_stride, size_t step_stride,
                                  const Input* input, size_t input_stride, int steps,
-                                 Lookahead& shared_lookahead) {
+                                 AnyLookahead& shared_lookahead) {
     constexpr int kTileBytes = kPanels * Codec::kStepBytes;
     constexpr int kUnroll = larger(Lookahead::kBytes / (kRunSteps * kTileBytes), 1) * kRunSteps;
     constexpr int kFetches = divide_up(kUnroll * kTileBytes, Lookahead::kBytes);
-    Lookahead lookahead = shared_lookahead;
+    AnyLookahead lookahead = shared_lookahead;
     for (; steps >= kUnroll; steps -= kUnroll) {
       DUNNOCK_UNROLL
       for (int i = 0; i < kFetches; ++i) lookahead.fetch();

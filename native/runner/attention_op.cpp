@@ -1,6 +1,7 @@
 #include "runner/attention_op.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "require.h"
@@ -81,10 +82,11 @@ class Attend : public BatchOp {
         scoring_(std::move(scoring)) {}
 
   Needs needs() const override {
-    const size_t sizes = size_t(heads_[0].key_size) + heads_[0].value_size + 3 * 64;
-    Needs needs = {{queries_}, {output_}, kMostQueries * sizes, kMostQueries};
+    Needs needs = {{queries_},
+                   {output_},
+                   own_scratch() + segment_floats(),
+                   divide_up<size_t>(segment_floats(), kSegment)};
     if (scoring_) {
-      needs.scratch += scoring_->scratch_floats();
       for (const ScoreTable& table : scoring_->tables()) needs.reads.push_back(table.slot);
     }
     return needs;
@@ -111,14 +113,18 @@ class Attend : public BatchOp {
     // Float products cost twice what `threads_for` counts in.
     const int threads = step.threads_for(2 * keys * (queries_.width + output_.width));
     if (threads == 1 && rows == 1 && group_ <= kMostQueries) {
-      for (int head = 0; head < int(heads_.size()); ++head)
-        attend(step, {head, 0, group_}, step.scratch[0].data());
+      for (int head = 0; head < int(heads_.size()); ++head) run_whole(step, {head, 0, group_}, 0);
       return;
     }
-    const std::vector<Task> tasks = divide(step.rows, rows, threads);
-    step.pool.run(threads, static_cast<int>(tasks.size()), [&](int task, int thread) {
-      attend(step, tasks[task], step.scratch[thread].data());
-    });
+    const int segments = std::max(1, static_cast<int>(keys / rows / kSegment + 0.75));
+    const std::vector<Task> tasks = divide(step.rows, rows, divide_up(threads, segments));
+    const int count = static_cast<int>(tasks.size());
+    // Few tasks would leave threads idle, unless they are cut into pieces that share out evenly.
+    const int pieces =
+        count < 4 * threads ? std::min(segments, threads / std::gcd(count, threads)) : 1;
+    if (pieces > 1) return run_in_pieces(step, tasks, pieces, threads);
+    step.pool.run(threads, count,
+                  [&](int task, int thread) { run_whole(step, tasks[task], thread); });
   }
 
  private:
@@ -132,11 +138,18 @@ class Attend : public BatchOp {
     return window_ > 0 ? std::max(0, row.position + 1 - window_) : 0;
   }
 
+  // A thread's scratch space is the kernel's, then the scoring's, and then a task's partials.
+  size_t kernel_scratch() const { return attention_scratch_floats(heads_[0].key_size); }
+  size_t own_scratch() const {
+    return kernel_scratch() + (scoring_ ? scoring_->scratch_floats() : 0);
+  }
+  size_t segment_floats() const { return kMostQueries * partial_floats(heads_[0].value_size); }
+
   // Queries that share a task share each load of the cache, so tasks are as large as they can be
-  // while every thread still gets one.
-  std::vector<Task> divide(const Rows& rows, int count, int threads) const {
+  // while there are still `least` of them.
+  std::vector<Task> divide(const Rows& rows, int count, int least) const {
     const int heads = static_cast<int>(heads_.size());
-    const int64_t fair_share = divide_up<int64_t>(int64_t{count} * group_ * heads, threads);
+    const int64_t fair_share = divide_up<int64_t>(int64_t{count} * group_ * heads, least);
     const int64_t size = std::min<int64_t>(kMostQueries, fair_share);
     std::vector<Task> tasks;
     for (int first = 0, end; first < count; first = end) {
@@ -151,39 +164,73 @@ class Attend : public BatchOp {
     return tasks;
   }
 
-  void attend(Step& step, const Task& task, float* scratch) const {
+  Attention describe(const Step& step, const Task& task, float* partials) const {
     Attention work;
     work.head = heads_[task.head];
     work.scale = scale_;
+    work.softmax = !scoring_ || scoring_->softmax();
     work.rescoring = nullptr;
-    work.scratch = scratch;
-    work.count = 0;
+    work.partials = partials;
+    work.begin = kLargestSize;
+    work.end = work.count = 0;
     int row = static_cast<int>(task.first / group_), member = static_cast<int>(task.first % group_);
     work.pages = step.rows[row].pages;
     while (work.count < task.end - task.first) {
       const int head = task.head * group_ + member;
-      work.queries[work.count++] = {step.at(queries_, row) + head * work.head.key_size,
-                                    step.at(output_, row) + head * work.head.value_size,
-                                    first_seen(step.rows[row]), step.rows[row].visible,
-                                    scoring_ ? scoring_->sink(head) : Scoring::kNoSink};
+      const Query& query = work.queries[work.count++] = {
+          step.at(queries_, row) + head * work.head.key_size,
+          step.at(output_, row) + head * work.head.value_size, first_seen(step.rows[row]),
+          step.rows[row].visible, scoring_ ? scoring_->sink(head) : Scoring::kNoSink};
+      work.begin = std::min(work.begin, query.begin);
+      work.end = std::max(work.end, query.end);
       if (++member == group_) member = 0, ++row;
     }
-    if (scoring_) return attend_with_scoring(step, task, work);
-    step.kernels.attend(work);
+    return work;
   }
 
-  void attend_with_scoring(Step& step, const Task& task, Attention& work) const {
-    float* scratch = std::exchange(work.scratch, work.scratch + scoring_->scratch_floats());
-    const auto rescore = [&](int query, float* scores) {
+  void run_whole(Step& step, const Task& task, int thread) const {
+    float* scratch = step.scratch[thread].data();
+    const Attention work = describe(step, task, scratch + own_scratch());
+    attend(step, task, work, work.begin, work.end, scratch);
+    step.kernels.conclude(work);
+  }
+
+  void run_in_pieces(Step& step, const std::vector<Task>& tasks, int pieces, int threads) const {
+    const size_t room = segment_floats() * divide_up(step.rows.most_visible(), kSegment);
+    float* partials = step.partials.reserve(tasks.size() * room);
+    const auto work_of = [&](size_t task) {
+      return describe(step, tasks[task], partials + task * room);
+    };
+    step.pool.run(threads, int(tasks.size()) * pieces, [&](int index, int thread) {
+      const int task = index / pieces, piece = index % pieces;
+      const Attention work = work_of(task);
+      const auto start_of = [&](int each) {
+        if (each == 0 || each == pieces) return each == 0 ? work.begin : work.end;
+        const int even = work.begin + int(1LL * (work.end - work.begin) * each / pieces);
+        return std::clamp((even + kSegment / 2) / kSegment * kSegment, work.begin, work.end);
+      };
+      const int begin = start_of(piece), end = start_of(piece + 1);
+      if (begin < end) attend(step, tasks[task], work, begin, end, step.scratch[thread].data());
+    });
+    for (size_t task = 0; task < tasks.size(); ++task) step.kernels.conclude(work_of(task));
+  }
+
+  void attend(Step& step, const Task& task, const Attention& work, int begin, int end,
+              float* scratch) const {
+    if (!scoring_) return step.kernels.attend(work, begin, end, scratch);
+    const auto rescore = [&](int query, int first_key, int end_key, float* scores) {
       const int head = task.head * group_ + static_cast<int>((task.first + query) % group_);
-      scoring_->apply(step, work, work.queries[query], head, scores, scratch);
+      scoring_->apply(step, work, work.queries[query], head, first_key, end_key, scores,
+                      scratch + kernel_scratch());
     };
-    const auto call = [](const void* context, int query, float* scores) {
-      (*static_cast<decltype(&rescore)>(context))(query, scores);
+    const auto call = [](const void* context, int query, int first_key, int end_key,
+                         float* scores) {
+      (*static_cast<decltype(&rescore)>(context))(query, first_key, end_key, scores);
     };
-    const Rescoring rescoring = {scoring_->terms(), scoring_->softmax(), call, &rescore};
-    work.rescoring = &rescoring;
-    step.kernels.attend(work);
+    const Rescoring rescoring = {scoring_->terms(), call, &rescore};
+    Attention rescored = work;
+    rescored.rescoring = &rescoring;
+    step.kernels.attend(rescored, begin, end, scratch);
   }
 
   std::vector<HeadLayout> heads_;

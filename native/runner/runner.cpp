@@ -71,7 +71,8 @@ std::vector<Output> Runner::run(Program& program, Cache& cache, const std::vecto
   for (Workspace& scratch : scratch_) scratch.reserve(program.scratch_floats(rows.most_visible()));
 
   const size_t frame = program.frame_stride();
-  Step step = {kernels_, pool(), rows, {}, scratch_, body_frames_, masks, profile_.get()};
+  Step step = {kernels_,  pool(), rows,          {}, scratch_, body_frames_,
+               partials_, masks,  profile_.get()};
   step.spaces = {{frames_.reserve(rows.count(false) * frame), frame}, {program.constants(), 0}};
   std::vector<Output> outputs;
   for (int width : program.widths()) {

@@ -48,7 +48,7 @@ class Runner {
   const Kernels& kernels_;
   Arena arena_;
   std::mutex mutex_;
-  Workspace frames_, body_frames_;
+  Workspace frames_, body_frames_, partials_;
   std::vector<Workspace> scratch_;  // one per thread
   std::unique_ptr<Pool> pool_;
   std::unique_ptr<Profile> profile_;

@@ -23,7 +23,7 @@ class Scan : public BatchOp {
     const size_t count = strands.size(), ports = 1 + slots_.size(), frame = body_.frame_stride();
     std::vector<float*> places(ports * count);  // [ports, strands]
     Rows rows(static_cast<int>(count));
-    Step inner = {step.kernels, step.pool, rows, {}, step.scratch, step.body_frames};
+    Step inner = {step.kernels, step.pool, rows, {}, step.scratch, step.body_frames, step.partials};
     inner.profile = step.profile;
     inner.spaces.reserve(kFirstOutput + ports);
     inner.spaces = {{step.body_frames.reserve(count * frame), frame}, {body_.constants(), 0}};

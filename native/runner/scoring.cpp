@@ -57,12 +57,12 @@ void Scoring::check(const Row& row) const {
 }
 
 void Scoring::apply(const Step& step, const Attention& work, const Query& query, int head,
-                    float* scores, float* scratch) const {
+                    int begin, int end, float* scores, float* scratch) const {
   const int position = query.end - 1, first_term = work.head.key_size - terms_;
   Formula::Values values;
-  for (int start = query.begin; start < query.end; start += Formula::kChunk) {
-    const int count = std::min(Formula::kChunk, query.end - start);
-    float* chunk = scores + (start - query.begin);
+  for (int start = begin; start < end; start += Formula::kChunk) {
+    const int count = std::min(Formula::kChunk, end - start);
+    float* chunk = scores + (start - begin);
     int next = 0;
     const auto next_buffer = [&] {
       float* buffer = Formula::buffer(scratch, next);

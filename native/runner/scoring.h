@@ -34,9 +34,9 @@ class Scoring {
 
   // Throws unless the tables reach this row, and it sees nothing later than itself.
   void check(const Row& row) const;
-  // `scores` are the query's, from its first position on.
-  void apply(const Step& step, const Attention& work, const Query& query, int head, float* scores,
-             float* scratch) const;
+  // `scores` are the query's, for keys `begin` to `end`.
+  void apply(const Step& step, const Attention& work, const Query& query, int head, int begin,
+             int end, float* scores, float* scratch) const;
 
  private:
   Formula formula_;

@@ -97,6 +97,7 @@ struct Step {
   std::vector<Space> spaces;
   const std::vector<Workspace>& scratch;  // one per thread
   Workspace& body_frames;                 // for the scan in hand
+  Workspace& partials;                    // for an attention whose keys are divided among threads
   std::span<const Mask> masks = {};       // one for each wanted row, or none at all
   Profile* profile = nullptr;
   // Tasks cannot throw, so an index out of range is reported here.

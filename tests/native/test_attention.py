@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from dunnock import plan
+from dunnock.backends.native import NativeBackend
 from dunnock.backends.numpy import NumpyBackend
 from support.plans import fed, run
 
@@ -55,3 +56,21 @@ def test_a_nan_reaches_only_the_rows_that_see_it(isa):
     k[20] = v[20] = np.nan
     mixed = run(plan.attention(fed(q), fed(k), fed(v), channel=0, window=5), 40)
     assert np.flatnonzero(np.isnan(mixed).any(axis=(1, 2))).tolist() == [20, 21, 22, 23, 24]
+
+
+@pytest.mark.parametrize(("window", "two_way"), [(None, 0), (300, 0), (515, 0), (None, 600)])
+@pytest.mark.parametrize("half_cache", [False, True])
+def test_long_contexts_however_threads_divide_them(isa, window, two_way, half_cache):
+    random, rows = np.random.default_rng(2), 1030
+    q, k, v = (random.normal(size=(rows, heads, 40)).astype(np.float32) for heads in (6, 2, 2))
+    value = plan.attention(fed(q), fed(k), fed(v), channel=0, scale=0.3, window=window)
+    cached = [each.astype(np.float16) if half_cache else each for each in (k, v)]
+    whole = run(value, rows, NativeBackend(1), two_way=two_way, half_cache=half_cache)
+    expected = expected_attention(q, *cached, window=window, two_way=two_way)
+    np.testing.assert_allclose(whole, expected, atol=1e-5)
+
+    # Steps of few rows, on either side of the ends of two segments.
+    ends = [766, 767, 768, 769, 772, 1020, 1023, 1026, 1027, rows]
+    for threads in (3, 16):
+        settings = {"two_way": two_way, "half_cache": half_cache, "ends": ends}
+        np.testing.assert_array_equal(run(value, rows, NativeBackend(threads), **settings), whole)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dunnock.backends.native import NativeBackend
 from dunnock.backends.numpy import NumpyBackend
 from dunnock.plan import Value, ops
 from support.plans import fed, run
@@ -32,6 +33,10 @@ CASES = {
     "tables": (
         scoring(("add", 0, 1), ("multiply", 3, 2), tables=(BY_DISTANCE, BY_POSITIONS)),
         lambda s, q, k: (s + BY_DISTANCE[:, DISTANCES.clip(0, 44)]) * BY_POSITIONS,
+    ),
+    "a mask over whole segments": (
+        scoring(("add", 0, 1), tables=(np.array([[0] * 9 + [-np.inf]], "f"),)),
+        lambda s, q, k: np.where(DISTANCES < 9, s, -np.inf),
     ),
     "terms": (
         scoring(("multiply", 1, 4), ("subtract", 2, 3), ("add", 5, 6), ("add", 0, 7), terms=2),
@@ -71,6 +76,9 @@ def test_scoring(isa, name, window):
     for backend in (None, NumpyBackend()) if isa == "generic" else (None,):
         got = run(value, ROWS, backend, half_cache=half_cache)
         np.testing.assert_allclose(got, (weights @ v).swapaxes(0, 1), atol=1e-5)
+    # Many threads divide the keys of a few rows among them.
+    steps = run(value, ROWS, NativeBackend(16), half_cache=half_cache, ends=[511, 513, 529, ROWS])
+    np.testing.assert_array_equal(steps, run(value, ROWS, half_cache=half_cache))
 
 
 @pytest.mark.parametrize("backend", [None, NumpyBackend()])

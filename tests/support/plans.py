@@ -1,5 +1,7 @@
 """Running a hand-built plan on chosen inputs."""
 
+import itertools
+
 import numpy as np
 
 from dunnock import plan
@@ -15,15 +17,17 @@ def fed(rows):
     return plan.lookup(table, plan.token()).reshape(*rows.shape[1:])
 
 
-def run(value, count, backend=None, *, two_way=0, half_cache=False):
-    """The value for tokens 0 to `count` - 1, as one sequence."""
+def run(value, count, backend=None, *, two_way=0, half_cache=False, ends=None):
+    """The value for tokens 0 to `count` - 1, as one sequence, in steps that stop at `ends`."""
     backend = backend or NativeBackend(2)
     whole = value if isinstance(value, plan.Plan) else plan.Plan({"out": value}, half_cache)
     pages = list(range(-(-count // plan.PAGE_POSITIONS)))[::-1]
     cache = backend.new_cache(whole.layout, len(pages), 1)
-    span = (list(range(count)), 0, pages, count, two_way, 0)
-    outputs = backend.run(backend.compile(whole), cache, [span])
-    return np.asarray(outputs["out"]).reshape(count, *whole.outputs["out"].shape)
+    program, steps = backend.compile(whole), []
+    for start, end in itertools.pairwise([0, *(ends or [count])]):
+        span = (list(range(start, end)), start, pages, end - start, two_way, 0)
+        steps.append(np.array(backend.run(program, cache, [span])["out"]))
+    return np.concatenate(steps).reshape(count, *whole.outputs["out"].shape)
 
 
 def stored_as(dtype, array):
