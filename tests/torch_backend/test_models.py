@@ -6,9 +6,12 @@ import torch
 from loading.test_zoo import NATIVE, ROUNDING
 from loading.test_zoo import load as load_zoo
 from models.test_reference_checkpoints import NAMES, Case
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dunnock
-from support.models import mean_kl, random_ids
+from dunnock.loading import calibration
+from dunnock.quantise import int4
+from support.models import mean_kl, random_ids, reference_logits, save_random
 from support.steps import feeding, finish
 
 
@@ -60,6 +63,27 @@ def test_8_bits_are_the_same_weights_and_it_says_that_they_save_nothing(device, 
     assert np.abs(case.run(model) - case.logits).max() > 1e-3
 
 
+def test_4_bits_are_calibrated_natively_and_rescored_alike(load, tmp_path, monkeypatch):
+    """A calibration is kept for every back end, so it must not depend on the first to ask."""
+    monkeypatch.setenv("DUNNOCK_CACHE_GB", "0")
+    monkeypatch.setattr(calibration, "_TOKENS", 512)
+    monkeypatch.setattr(calibration, "_HELD_OUT_TOKENS", 128)
+    monkeypatch.setattr(int4, "_FEWEST_HEAD_ROWS", 0)
+    save_random(tmp_path, vocab_size=1200, num_hidden_layers=1)
+    native = load(tmp_path, "bytes", bits=4, backend="native", threads=1)
+    models = [load(tmp_path, "bytes", bits=4, dtype=each) for each in ("float32", "bfloat16")]
+    assert [each.info.mean_kl for each in models] == [native.info.mean_kl] * 2
+    assert models[0]._speaker.scheduler.rescores
+    ids, oracle = random_ids(50), load(tmp_path, "bytes", bits=4, backend="numpy")
+    assert mean_kl(native.logits(ids), models[0].logits(ids)) < 0.003
+    monkeypatch.setattr(np, "rint", lambda x: x)  # the one difference: inputs are not rounded
+    options = {"regex": "[a-f]{8}", "temperature": 0, "logprobs": 0}
+    found, expected = (each.generate(ids, **options) for each in (models[0], oracle))
+    assert found.tokens == expected.tokens
+    logprobs = ([token.logprob for token in each.logprobs] for each in (found, expected))
+    np.testing.assert_allclose(*logprobs, rtol=0, atol=1e-3)
+
+
 @pytest.mark.parametrize(("dtype", "limit"), [("bfloat16", 2e-3), (torch.float16, 5e-5)])
 def test_a_narrow_dtype_stays_close_and_halves_the_cache(load, tiny, tiny_folder, dtype, limit):
     model, ids = load(tiny_folder, "bytes", dtype=dtype), random_ids(100)
@@ -86,6 +110,18 @@ def test_the_programs_own_modes_neither_apply_nor_change(load, device, tiny, tin
     finally:
         switch.fp32_precision = before
     assert torch.is_grad_enabled()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_cuda_takes_the_fused_attention(cuda, tmp_path, dtype, caplog):
+    reference = save_random(tmp_path, hidden_size=384)  # heads of 64
+    model, ids = dunnock.load(tmp_path, "bytes", device=cuda, dtype=dtype), random_ids(50)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        text = model.generate(ids, max_tokens=20, seed=0)
+    expected = torch.tensor(reference_logits(reference, ids + text.tokens)).log_softmax(-1)
+    assert text.score == pytest.approx(expected[range(49, 69), text.tokens].sum().item(), abs=0.1)
+    assert not caplog.messages
 
 
 @pytest.mark.gpu

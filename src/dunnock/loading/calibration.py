@@ -47,7 +47,8 @@ def _natively(runtime: Runtime) -> Runtime:
     """With a back end of its own, whose memory goes when it does."""
     own = runtime.backend
     threads = own.threads if isinstance(own, NativeBackend) else runtime.threads
-    return dataclasses.replace(runtime, backend=NativeBackend(threads), cache_mb=None)
+    native = NativeBackend(threads)
+    return dataclasses.replace(runtime, backend=native, runner=native, device=None, cache_mb=None)
 
 
 def _calibrated(
