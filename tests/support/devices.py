@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dunnock.backends.torch import Device
+from dunnock.backends.torch.devices import Cuda, Mps
 
 
 def tensors_in(*trees):
@@ -28,11 +29,9 @@ class Launches(TorchDispatchMode):
         return result
 
 
-def recorded(work):
+def replaying(calls):
     """As a CUDA graph: the same kernels on the same memory, with none of the Python between."""
-    with Launches() as launches:
-        work()
-    calls = [call for call in launches.calls if not call[0].is_view]
+    calls = [call for call in calls if not call[0].is_view]
 
     def replay():
         for op, args, kwargs, result in calls:
@@ -51,4 +50,25 @@ class Recording(Device):
 
     def record(self, work):
         self.recordings += 1
-        return recorded(work)
+        with Launches() as launches:
+            work()
+        return replaying(launches.calls)
+
+
+class Valueless(Device):
+    """It makes the choices of CUDA or of MPS, and keeps the calls of each recorded step."""
+
+    def __init__(self, kind, dtype):
+        super().__init__(torch.device("meta"), dtype)
+        like = {"cuda": Cuda, "mps": Mps}[kind]
+        self.widens_products, self.attends_to_views = like.widens_products, like.attends_to_views
+        self.recordings = []
+
+    def download(self, source, target):
+        target.zero_()
+
+    def record(self, work):
+        with Launches() as launches:
+            work()
+        self.recordings.append(launches.calls)
+        return lambda: None

@@ -1,20 +1,17 @@
-"""An absent device, an absent PyTorch, too little memory and a capture that fails."""
+"""An absent device, an absent PyTorch, and a capture that fails."""
 
-import contextlib
-import itertools
 import subprocess
 import sys
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import dunnock
 from dunnock import DunnockError
-from dunnock.backends.torch import devices, rowwise, storage
-from support.commands import dunnock_command
-from support.devices import Recording, tensors_in
-from support.models import random_ids
+from dunnock.backends.torch import devices, rowwise
+from dunnock.cli.main import main
+from dunnock.loading import checked_runtime
+from support.devices import Recording
 
 
 @pytest.fixture
@@ -78,6 +75,22 @@ def test_a_pytorch_that_is_too_old(monkeypatch):
         dunnock.load("no such model", backend="torch")
 
 
+def test_mps_needs_a_pytorch_whose_attention_reads_our_masks(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert str(devices.open_device("mps", "bfloat16")) == "mps:0 in bfloat16"
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.12.1"))
+    with pytest.raises(DunnockError, match=r"mps needs PyTorch 2\.13.*--upgrade torch"):
+        dunnock.load("no such model", device="mps")
+
+
+@pytest.mark.usefixtures("two_old_gpus")
+def test_threads_are_not_ignored_in_silence(caplog):
+    checked_runtime("auto", device="auto")
+    assert not caplog.messages
+    checked_runtime("auto", threads=2, device="auto")
+    assert "runs on cuda, so threads applies only" in caplog.text
+
+
 @pytest.mark.usefixtures("no_gpu")
 def test_auto_without_a_gpu_is_the_cpu(tiny_folder, caplog):
     assert dunnock.load(tiny_folder, "bytes", device="auto").backend == "native"
@@ -104,71 +117,12 @@ def test_without_pytorch(tiny_folder):
     assert ["pip install 'dunnock[torch]'" in each for each in errors] == [True] * 3
 
 
-def test_the_flags(tiny_folder):
-    arguments = "run", tiny_folder, "--tokenizer", "bytes", "-p", "a", "-n", 3, "--threads", 1
-    flags = "--backend", "torch", "--device", "cpu", "--dtype", "bfloat16"
-    status, _, errors = dunnock_command(*arguments, *flags)
-    assert (status, "PyTorch on cpu in bfloat16" in errors) == (0, True), errors
-    status, _, errors = dunnock_command(*arguments, "--device", "tpu")
-    assert (status, "cuda:N" in errors) == (2, True)
-
-
-class Scarcity(TorchDispatchMode):
-    """Runs out of memory at any new tensor of which `fails` says so."""
-
-    def __init__(self, fails):
-        super().__init__()
-        self._fails = fails
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        old = {each.untyped_storage().data_ptr() for each in tensors_in(args)}
-        for each in tensors_in(result):
-            if each.untyped_storage().data_ptr() not in old and self._fails(each):
-                raise torch.OutOfMemoryError("CUDA out of memory.")
-        return result
-
-
-@pytest.fixture
-def recording(monkeypatch, tiny_folder):
-    """The tiny model, with a cache that starts small and steps that are recorded."""
-    monkeypatch.setattr(storage, "_FIRST_BYTES", 1)
-    monkeypatch.setattr("dunnock.backends.torch.open_device", lambda *_: Recording())
-    return dunnock.load(tiny_folder, "bytes", backend="torch")
-
-
-def test_weights_that_do_not_fit(tiny_folder):
-    with (
-        pytest.raises(DunnockError, match=r"too little memory on cpu for the model's w.*bfloat16"),
-        Scarcity(lambda tensor: tensor.nbytes > 50_000),
-    ):
-        dunnock.load(tiny_folder, "bytes", backend="torch")
-
-
-def test_a_request_that_does_not_fit_fails_and_the_model_goes_on(recording, tiny):
-    prompts, options = [random_ids(40, seed=n) for n in range(30)], {"seed": 0, "max_tokens": 5}
-    expected = tiny.generate(prompts[0], **options).tokens
-    with Scarcity(lambda tensor: tensor.nbytes > 300_000):
-        assert recording.generate(prompts[0], **options).tokens == expected
-        with pytest.raises(DunnockError, match=r"too little memory.*fewer tokens.*cache_mb"):
-            recording.batch(prompts, **options)
-        # Its first page is reused, and so must have outlived the failure.
-        assert recording.generate(prompts[0], **options).tokens == expected
-    assert recording._speaker.scheduler.pool.in_use == 0
-
-
-def test_memory_may_run_out_at_any_moment(recording, tiny):
-    options = {"seed": 0, "max_tokens": 3, "samples": 2}
-    for moment in itertools.count(0, 13):
-        prompt, count = random_ids(34, seed=moment), itertools.count()
-        scarcity = Scarcity(lambda _, count=count, moment=moment: next(count) == moment)
-        with contextlib.suppress(DunnockError), scarcity:
-            recording.generate(prompt, **options)
-        found, expected = (each.generate(prompt, **options) for each in (recording, tiny))
-        assert found.score == pytest.approx(expected.score, 1e-4)
-        if next(count) <= moment:  # the whole request came before it
-            break
-    assert moment > 200
+def test_the_flags(tiny_folder, capsys):
+    arguments = ["run", str(tiny_folder), "--tokenizer", "bytes", "-p", "a", "-n", "3"]
+    assert main([*arguments, "--backend", "torch", "--device", "cpu", "--dtype", "bfloat16"]) == 0
+    assert "PyTorch on cpu in bfloat16" in capsys.readouterr().err
+    assert main([*arguments, "--device", "tpu"]) == 2
+    assert "cuda:N" in capsys.readouterr().err
 
 
 def test_a_step_that_cannot_be_captured_runs_eagerly_and_says_so_once(
@@ -184,11 +138,6 @@ def test_a_step_that_cannot_be_captured_runs_eagerly_and_says_so_once(
     assert "(operation not permitted when stream is capturing). It runs eagerly" in message
 
 
-@pytest.fixture
-def cuda(gpu):
-    return gpu if gpu == "cuda" else pytest.skip("needs CUDA")
-
-
 @pytest.mark.gpu
 def test_a_real_capture_that_fails(cuda, tiny, tiny_folder, monkeypatch, caplog):
     silu = rowwise.FUNCTIONS["silu"]
@@ -196,17 +145,3 @@ def test_a_real_capture_that_fails(cuda, tiny, tiny_folder, monkeypatch, caplog)
     model = dunnock.load(tiny_folder, "bytes", device=cuda)
     found, expected = (each.generate("a", seed=1, max_tokens=20) for each in (model, tiny))
     assert (found.tokens, "runs eagerly" in caplog.text) == (expected.tokens, True)
-
-
-@pytest.mark.gpu
-def test_a_real_lack_of_memory(cuda, tiny, tiny_folder):
-    model = dunnock.load(tiny_folder, "bytes", device=cuda)
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(1e-9)
-    try:
-        with pytest.raises(DunnockError, match="too little memory"):
-            model.batch([random_ids(100, seed=n) for n in range(64)], max_tokens=50)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    found, expected = (each.generate("a", seed=1, max_tokens=20) for each in (model, tiny))
-    assert found.tokens == expected.tokens

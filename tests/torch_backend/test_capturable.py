@@ -11,29 +11,9 @@ import torchgen
 import yaml
 
 from dunnock.backends.protocol import Noise
-from dunnock.backends.torch import Device, TorchBackend, rowwise
-from dunnock.backends.torch.devices import Cuda, Mps
-from support.devices import Launches, tensors_in
+from dunnock.backends.torch import TorchBackend, rowwise
+from support.devices import Launches, Valueless, tensors_in
 from support.every_op import PLANS, SITES
-
-
-class Valueless(Device):
-    """It makes the choices of CUDA or of MPS, and keeps the calls of each recorded step."""
-
-    def __init__(self, kind, dtype):
-        super().__init__(torch.device("meta"), dtype)
-        like = {"cuda": Cuda, "mps": Mps}[kind]
-        self.widens_products, self.attends_to_views = like.widens_products, like.attends_to_views
-        self.recordings = []
-
-    def download(self, source, target):
-        target.zero_()
-
-    def record(self, work):
-        with Launches() as launches:
-            work()
-        self.recordings.append(launches.calls)
-        return lambda: None
 
 
 def step(backend, whole, sequences, tokens=1):

@@ -117,7 +117,10 @@ def _device_for(choice: str, name: str, dtype: str, threads: int | None) -> "Dev
         raise DunnockError(f"{cause} needs PyTorch. Run `pip install 'dunnock[torch]'`.")
     from dunnock.backends.torch import open_device
 
-    return open_device(name, dtype, threads)
+    opened = open_device(name, dtype, threads)
+    if threads is not None and name != "cpu":
+        notice(f"The model runs on {name}, so threads applies only to preparing it on the CPU.")
+    return opened
 
 
 def _best_gpu() -> str | None:

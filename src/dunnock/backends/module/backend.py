@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
+import torch
 
 from dunnock.backends.module.calls import Caller, Logits, State, copied
 from dunnock.backends.module.comparing import one_run_serves_all_positions
 from dunnock.backends.module.moving import moved
 from dunnock.backends.protocol import PAGE_POSITIONS, Outputs, Span
-from dunnock.backends.torch import Device
+from dunnock.backends.torch import Device, is_out_of_memory
 from dunnock.errors import DunnockError
 from dunnock.notices import notice
 from dunnock.plan import Channel, Layout, Plan
@@ -52,23 +53,26 @@ class ModuleBackend:
         if not self._model.stepper:
             _ = self._one_run_serves
 
-        def move() -> None:
-            model = moved(self._model, device.place, device.dtype)
-            self._caller, self._model = Caller(model, self._caller.threads), model
-            if model.stepper:
-                self._caller.steps([0, 0], 1)
-            else:
-                self._caller.forward([0] * model.shortest)
+        def move_back() -> None:
+            moved(self._model, torch.device("cpu"), torch.float32)
 
-        try:
-            device.explained(move, "the model's weights", "Free some")
-        except DunnockError as error:
-            if error.__cause__ is None:
-                raise
-            raise DunnockError(
-                f"{self._model.name} runs on the CPU in float32, but not on {device}. Drop the "
-                f"device or the dtype. {error}"
-            ) from error
+        def move() -> None:
+            try:
+                model = moved(self._model, device.place, device.dtype)
+                self._caller, self._model = Caller(model, self._caller.threads), model
+                if model.stepper:
+                    self._caller.steps([0, 0], 1)
+                else:
+                    self._caller.forward([0] * model.shortest)
+            except Exception as error:  # as float64 gives on MPS, or NumPy within forward
+                if is_out_of_memory(error):
+                    raise
+                raise DunnockError(
+                    f"{self._model.name} runs on the CPU in float32, but not on {device}. Drop the "
+                    f"device or the dtype. {error}"
+                ) from error
+
+        device.explained(move, "the model's weights", "Free some", move_back)
 
     def _guarded(self, work: Callable[[], _Result]) -> _Result:
         if self._device is None:

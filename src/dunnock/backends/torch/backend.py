@@ -17,7 +17,7 @@ from dunnock.backends.torch.batching import (
     table_of,
     wanted_rows,
 )
-from dunnock.backends.torch.devices import Device, is_out_of_memory
+from dunnock.backends.torch.devices import Device, UnlessOutOfMemory
 from dunnock.backends.torch.frames import Batch
 from dunnock.backends.torch.program import FAULT, Program
 from dunnock.backends.torch.replay import Replays
@@ -146,6 +146,7 @@ class TorchBackend:
             arrays["masks"] = masks_of(pieces, shape, masks, program.mask_words)
         if shape.tokens == 1:
             return cache.replays.run(program, shape, dosed, arrays)
+        self.device.make_room(program.appetite.bytes_for(shape))
         inputs = {name: self.device.tensor(array) for name, array in arrays.items()}
         wanted = self.device.tensor(wanted_rows(pieces, shape))
         batch = Batch(shape, inputs, dosed, cache.pages.tensors, cache.slots.tensors)
@@ -153,12 +154,9 @@ class TorchBackend:
 
     def _admit(self, cache: Cache, pages: Collection[int], slots: Collection[int]) -> None:
         """What fills the device may be no more than the pages of finished requests."""
-        try:
+        with UnlessOutOfMemory():
             cache.pages.admit(pages)
             return cache.slots.admit(slots)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
         cache.vacate()
         self.device.release_memory()
         cache.pages.admit(pages)

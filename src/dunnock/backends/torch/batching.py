@@ -49,6 +49,9 @@ class Appetite(NamedTuple):
     key_bytes: int
     pair_bytes: int  # for each query and key
 
+    def bytes_for(self, shape: Shape) -> int:
+        return shape.sequences * shape.keys * (self.key_bytes + shape.tokens * self.pair_bytes)
+
 
 def rectangles(
     step: Sequence[Span], noises: Sequence[Noise | None], appetite: Appetite, has_state: bool
@@ -109,10 +112,10 @@ def _grouped(pieces: list[Piece], appetite: Appetite) -> Iterator[list[Piece]]:
     """Longest first, so that one long text does not have every short one padded to its length."""
 
     def fits(group: list[Piece]) -> bool:
-        sequences, tokens, keys = shape_of(group)
-        working = sequences * keys * (appetite.key_bytes + tokens * appetite.pair_bytes)
-        most_rows = MOST_REPLAYED if tokens == 1 else _MOST_ROWS
-        return sequences * tokens <= most_rows and working <= _WORKING_BYTES
+        shape = shape_of(group)
+        most_rows = MOST_REPLAYED if shape.tokens == 1 else _MOST_ROWS
+        rows = shape.sequences * shape.tokens
+        return rows <= most_rows and appetite.bytes_for(shape) <= _WORKING_BYTES
 
     if pieces and fits(pieces):
         yield pieces

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -19,9 +20,14 @@ Work = Callable[[], None]
 
 _Result = TypeVar("_Result")
 _OLDEST_PYTORCH = "2.9"
+# Before this, its fused attention misreads a mask that all heads share, and says nothing.
+_OLDEST_FOR_MPS = "2.13"
+_SMALL_BYTES = 8 << 20  # smaller tensors share their blocks in PyTorch's allocators
 _INSTALL = "as https://pytorch.org/get-started/locally describes"
 # Only CUDA's allocator has an exception of its own.
-_NO_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "Invalid buffer size")
+_NO_MEMORY = re.compile(
+    "out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|Invalid buffer size"
+)
 
 
 class Device:
@@ -34,6 +40,7 @@ class Device:
         self.place, self.dtype = place, dtype
         self.is_narrow = dtype != torch.float32
         self._threads = threads and min(threads, usable_cpus())
+        self._largest_work = _SMALL_BYTES  # since memory was last released
 
     def __str__(self) -> str:
         return f"{self.place} in {str(self.dtype).removeprefix('torch.')}"
@@ -43,13 +50,14 @@ class Device:
         """Surrounds every use. The modes of the program around us neither apply nor change."""
         threads = torch.get_num_threads()
         with torch.inference_mode(), full_precision(self.place.type):
+            if self._threads in (None, threads):  # setting it empties oneDNN's caches
+                yield
+                return
             try:
-                if self._threads:
-                    torch.set_num_threads(self._threads)
+                torch.set_num_threads(self._threads)
                 yield
             finally:
-                if self._threads:
-                    torch.set_num_threads(threads)
+                torch.set_num_threads(threads)
 
     def explained(
         self,
@@ -60,13 +68,11 @@ class Device:
     ) -> _Result:
         """Does the work here. If memory runs out, it frees what it can and says what to do."""
         with self.working():
-            try:
+            with UnlessOutOfMemory():
                 return work()
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
             # Out here, no traceback keeps the failed work's tensors alive.
-            vacate()
+            with UnlessOutOfMemory():  # the host may be as full as the device
+                vacate()
             self.release_memory()
         raise DunnockError(f"There is too little memory on {self.place} for {subject}. {advice}.")
 
@@ -86,6 +92,20 @@ class Device:
 
     def release_memory(self) -> None:
         """Hands back what PyTorch keeps of freed tensors."""
+        self._largest_work = _SMALL_BYTES
+        self._empty_cache()
+
+    def _empty_cache(self) -> None:
+        pass
+
+    def make_room(self, working_bytes: int) -> None:
+        """PyTorch keeps each freed block, and cannot join two for a larger tensor.
+
+        So a long prompt, whose every chunk needs more than the last, would hold the sum of them.
+        """
+        if working_bytes > self._largest_work:
+            self.release_memory()
+            self._largest_work = working_bytes
 
     def record(self, work: Work) -> Work:
         """A function that does the work, on the same tensors each time.
@@ -98,7 +118,7 @@ class Device:
 class Mps(Device):
     attends_to_views = False  # its fused attention has misread strided operands
 
-    def release_memory(self) -> None:
+    def _empty_cache(self) -> None:
         torch.mps.empty_cache()
 
     @contextlib.contextmanager
@@ -132,12 +152,14 @@ class Cuda(Device):
     def wait(self) -> None:
         _stream(self.place).synchronize()
 
-    def release_memory(self) -> None:
+    def _empty_cache(self) -> None:
         # Some releases of PyTorch refuse this for good once a capture has failed.
         with CAPTURING, contextlib.suppress(RuntimeError):
             torch.cuda.empty_cache()
 
     def record(self, work: Work) -> Work:
+        # A graph's pool cannot use what the rehearsal has freed, nor have it released in a capture.
+        self.release_memory()
         return _graphs(self.place).capture(work)
 
 
@@ -164,7 +186,20 @@ def is_out_of_memory(error: BaseException | None) -> bool:
         return is_out_of_memory(error.__cause__)
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
+    return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
+
+
+class UnlessOutOfMemory:
+    """If memory runs out, the block ends early and what follows it runs.
+
+    It is no generator, whose frame could keep the traceback and its tensors alive in a cycle.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return is_out_of_memory(error)
 
 
 def best_gpu() -> str | None:
@@ -175,21 +210,25 @@ def best_gpu() -> str | None:
 
 def open_device(name: str, dtype: str, threads: int | None = None) -> Device:
     """`name` is cpu, mps, cuda or cuda:N."""
-    if torch.__version__ < _OLDEST_PYTORCH:  # compared as versions, not as text
-        raise DunnockError(
-            f"The torch back end and GPUs need PyTorch {_OLDEST_PYTORCH} "
-            f"or later, and this is {torch.__version__}. Run `pip install --upgrade torch`."
-        )
+    _require_version(_OLDEST_PYTORCH, "The torch back end, or a GPU,")
     kind = getattr(torch, dtype)
     if name == "cpu":
         return Device(torch.device("cpu"), kind, threads)
     if name == "mps":
-        _require_mps(kind)
+        _require_mps()
         return Mps(torch.device("mps", 0), kind)
     return Cuda(_cuda_place(name, kind), kind)
 
 
-def _require_mps(dtype: torch.dtype) -> None:
+def _require_version(oldest: str, subject: str) -> None:
+    if torch.__version__ < oldest:  # compared as versions, not as text
+        raise DunnockError(
+            f"{subject} needs PyTorch {oldest} or later, and this is {torch.__version__}. Run "
+            "`pip install --upgrade torch`."
+        )
+
+
+def _require_mps() -> None:
     if not torch.backends.mps.is_available():
         cause = "finds no Apple GPU" if torch.backends.mps.is_built() else "was built without MPS"
         raise DunnockError(
@@ -197,8 +236,7 @@ def _require_mps(dtype: torch.dtype) -> None:
             "Apple silicon, a recent macOS, and `pip install torch` in an arm64 Python. Or use "
             "the device cpu or auto."
         )
-    if dtype == torch.bfloat16 and not torch.backends.mps.is_macos_or_newer(14, 0):
-        raise DunnockError("bfloat16 on mps needs macOS 14. Upgrade it, or use the dtype float16.")
+    _require_version(_OLDEST_FOR_MPS, "The device mps")
 
 
 def _cuda_place(name: str, dtype: torch.dtype) -> torch.device:

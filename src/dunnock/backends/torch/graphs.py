@@ -1,6 +1,7 @@
 """Capturing work as CUDA graphs.
 
-Not by `torch.cuda.graph`, which stalls the whole device and empties its caches each time.
+Not by `torch.cuda.graph`, which shares its stream with other users, and leaves it current when a
+capture fails.
 """
 
 import contextlib

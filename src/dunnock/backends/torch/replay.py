@@ -31,7 +31,7 @@ class Replays:
 
     def __init__(self, device: Device, pages: Store, slots: Store) -> None:
         self._device, self._pages, self._slots = device, pages, slots
-        self._can_record = True
+        self._can_record, self._has_told = True, False
         self.clear()
 
     def clear(self) -> None:
@@ -77,12 +77,17 @@ class Replays:
         try:
             return _Recording(inputs, device.record(work))
         except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise
-            self._can_record = False
-            cause = str(error).strip().partition("\n")[0]
+            # If memory was short, the rehearsal still fitted, and so may another bucket's graph.
+            self._can_record = is_out_of_memory(error)
+            self._tell("too little memory" if self._can_record else str(error))
+        device.release_memory()
+        return _Recording(inputs, work)
+
+    def _tell(self, cause: str) -> None:
+        if not self._has_told:
+            self._has_told = True
+            cause = cause.strip().partition("\n")[0]
             notice(
                 f"A decoding step could not be captured as a CUDA graph ({cause}). It runs "
                 "eagerly instead, which gives the same results more slowly."
             )
-            return _Recording(inputs, work)

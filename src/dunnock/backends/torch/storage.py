@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from dunnock.backends.torch.devices import Device, is_out_of_memory
+from dunnock.backends.torch.devices import Device, UnlessOutOfMemory
 
 SPARE = 0
 """The place that belongs to no sequence, for padding to use."""
@@ -52,11 +52,8 @@ class Store:
             self.places[number] = place
 
     def _grow(self, needed: int) -> None:
-        try:
+        with UnlessOutOfMemory():
             return self._resize(min(max(needed, 2 * self._capacity, self._first), self._most))
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
         return self._resize(min(needed + needed // 8, self._most))
 
     def _resize(self, capacity: int) -> None:

@@ -36,18 +36,21 @@ class Weights:
         self._homes = weakref.WeakKeyDictionary()
 
     def upload(self, plan: Plan) -> None:
+        """All or none, so that an error which is being handled holds no memory."""
         wanted = self._wanted(plan)
+        homes = dict(self._homes)
         total = sum(len(stack) * stack[0].shape[0] * stack[0].shape[1] for stack in wanted)
         with Progress("Loading weights", total) as progress:
             done = 0
             for stack, dtype in wanted.items():
-                missing = [each for each in dict.fromkeys(stack) if each not in self._homes]
+                missing = [each for each in dict.fromkeys(stack) if each not in homes]
                 shape = len(missing), *stack[0].shape
                 tensor = torch.empty(shape, dtype=dtype, device=self._device.place)
                 for index, matrix in enumerate(missing):
                     _fill(tensor[index], matrix)
                     progress.reach(done := done + tensor[index].numel())
-                self._homes.update({each: (tensor, index) for index, each in enumerate(missing)})
+                homes |= {each: (tensor, index) for index, each in enumerate(missing)}
+        self._homes.update(homes)
 
     def _wanted(self, plan: Plan) -> dict[Stack, torch.dtype]:
         """Experts come first, so as to lie together. A tied table takes the type of its head."""
