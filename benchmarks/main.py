@@ -57,6 +57,7 @@ _TARGET_ROWS = {
 _ROWS = _TARGET_ROWS | {
     "overheads": overheads,
     "methods": methods,
+    "drafts": _lazily("drafts"),
     "home-trained": _lazily("home_trained"),
     "captured": _lazily("captured"),
 }

@@ -74,6 +74,12 @@ def test_the_guides_processor(capsys):
     assert len(capsys.readouterr().out.split()) < 20
 
 
+@pytest.mark.usefixtures("smollm2_folder")
+def test_the_example_of_a_draft(capsys):
+    exec(example("drafts.md"), {})
+    assert re.fullmatch(r"\d+ of \d+\n", capsys.readouterr().out)
+
+
 def test_the_guide_gives_the_stages_in_their_order():
     assert " ".join(STAGES) in " ".join((DOCS / "decoding.md").read_text().split())
 

@@ -1,6 +1,5 @@
 """Models with recurrent state, alone and beside a paged cache."""
 
-import dataclasses
 import functools
 import signal
 
@@ -10,55 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dunnock
-from dunnock import plan
-from dunnock.loading.assembly import started
-from dunnock.loading.identity import Found, Identity
-from dunnock.loading.runtime import checked_runtime
-from dunnock.plan import Value, ops, passes
 from support.models import random_ids
-from support.plans import scan
+from support.recurrent import recurrent_plan, running
 from support.steps import feeding, finish, recorded_steps
 
-WIDTH = 300  # so that the ops within scans are shared between threads
 IDS = random_ids(70)
-
-
-@functools.cache
-def recurrent_plan(hybrid):
-    random = np.random.default_rng(0)
-
-    def matrix(rows):
-        return plan.Floats((random.normal(size=(rows, WIDTH)).astype("f") / WIDTH**0.5,))
-
-    def rnn(state, x):
-        return (plan.apply("tanh", plan.linear(state, matrix(WIDTH)) + x),) * 2
-
-    def state_space(state, x):
-        kept = plan.apply("sigmoid", x).reshape(-1, 1) * state.reshape(WIDTH, 21)
-        new = kept + x.reshape(-1, 1) * x[:21]
-        return Value(ops.Reduce("sum"), (new * x[21:42],), (WIDTH,)), new
-
-    x = plan.lookup(matrix(256), plan.token()) * WIDTH**0.5
-    x = scan(rnn, WIDTH, x)
-    if hybrid:
-        heads = (x + plan.shift(x, 1, channel=0) - plan.shift(x, 2, channel=0)).reshape(4, -1)
-        add = ops.Map((ops.Instruction("add", (0, 2)), ops.Instruction("add", (4, 3))))
-        scoring = ops.Scoring(add, 1, (random.normal(size=(4, 9)).astype("f"),))
-        x += Value(ops.Attention(1, 0.02, None, scoring), (heads,) * 3, heads.shape).reshape(-1)
-    x = plan.rms_norm(x + scan(state_space, WIDTH * 21, x, state=1), None, 1e-6)
-    return passes.optimise(plan.Plan({"logits": plan.head(x, matrix(256))}))
 
 
 @pytest.fixture(scope="module")
 def load_plan(tiny_folder):
-    other = dunnock.load(tiny_folder, "bytes")
-
-    def load(whole, context=2**24, backend="native", **runtime):
-        info = dataclasses.replace(other.info, context=context, defaults={})
-        found = Found(Identity(info, other.tokenizer, 256, None), whole)
-        return dunnock.Model(started(found, checked_runtime(backend, **runtime)))
-
-    return load
+    return functools.partial(running, dunnock.load(tiny_folder, "bytes"))
 
 
 @pytest.fixture(params=[False, True], ids=["recurrent", "hybrid"])

@@ -37,7 +37,8 @@ def answer(model: Model, request: Request, opening: str, style: Style) -> None:
             _print_text(request, opening, style.stream, output)
     finally:
         request.cancel()
-    logger.info("%s", _speed([request.result()] if options.beams > 1 else request.candidates()))
+    completions = [request.result()] if options.beams > 1 else request.candidates()
+    logger.info("%s", _speed(completions, options))
 
 
 def _has_a_best(options: Options) -> bool:
@@ -95,16 +96,19 @@ def _as_data(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _speed(completions: list[Completion]) -> str:
+def _speed(completions: list[Completion], options: Options) -> str:
     first = completions[0]
     prompt, new = len(first.prompt_tokens), sum(len(each.tokens) for each in completions)
     # Each sample's first token comes with the prefill, and a stop token costs a step too.
     steps = sum(max(len(each.tokens) - (each.finish_reason != "stop"), 0) for each in completions)
     decode_seconds = max(each.timing.decode_seconds for each in completions)
     reasons = ", ".join(dict.fromkeys(each.finish_reason for each in completions))
+    drafted = sum(each.timing.drafted for each in completions)
+    accepted = sum(each.timing.accepted for each in completions)
+    drafts = f"Draft: {drafted} tokens, {accepted} accepted. " if drafted or options.draft else ""
     return (
         f"Prefill: {prompt} tokens{_rate(prompt, first.timing.prefill_seconds)}. "
-        f"Decode: {new} tokens{_rate(steps, decode_seconds)}. Ended by {reasons}."
+        f"Decode: {new} tokens{_rate(steps, decode_seconds)}. {drafts}Ended by {reasons}."
     )
 
 

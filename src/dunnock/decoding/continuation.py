@@ -1,6 +1,7 @@
 """One sample, as it grows: its tokens, its text and its score, and when it ends."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from dunnock._native import Candidates
 from dunnock.decoding.reading import Reading
@@ -13,8 +14,12 @@ from dunnock.decoding.results import (
     Timing,
     TokenLogprob,
 )
+from dunnock.decoding.sampler import Sampler
 from dunnock.decoding.speaker import Speaker, Task
 from dunnock.engine import Outputs
+
+if TYPE_CHECKING:
+    from dunnock.decoding.constraints import Constraint
 
 
 def token_limit(speaker: Speaker, task: Task) -> tuple[int, FinishReason]:
@@ -47,12 +52,12 @@ class Continuation:
         self._sampler = task.pipeline.sampler(seed=task.seed, sample=sample, prompt=task.prompt)
         self.constraint = task.constraint and task.constraint.copy()
         self._limit, self._reason_at_limit = token_limit(speaker, task)
-        self._stop_tokens = task.stop_tokens
+        self.stop_tokens = task.stop_tokens
         self._reading = Reading(speaker.tokenizer, task)
         self._emit = emit
         # If nobody is watching the text, it is all decoded at the end.
         self._watched = bool(emit or options.stop)
-        self._tokens: list[int] = []
+        self.tokens: list[int] = []
         self._texts: list[str] = []
         self._reported = 0  # tokens already in a chunk
         self._score = 0.0
@@ -62,7 +67,7 @@ class Continuation:
 
     @property
     def length(self) -> int:
-        return len(self._tokens)
+        return len(self.tokens)
 
     def advance(self, outputs: Outputs, row: int) -> int | None:
         """From a row of logits, the next token to feed, or None once `finish_reason` is set."""
@@ -72,10 +77,10 @@ class Continuation:
         self._score += logprob
         if self._steps is not None:
             self._steps.append(sampler.explained(token))
-        if token in self._stop_tokens:
+        if token in self.stop_tokens:
             self.finish_reason = "stop"
             return None
-        self._tokens.append(token)
+        self.tokens.append(token)
         if self._logprobs is not None:
             others = likeliest(sampler.candidates, outputs, row, self._task.options.logprobs or 0)
             self._logprobs.append(TokenLogprob(token, logprob, others))
@@ -86,30 +91,34 @@ class Continuation:
         if self._reading.stopped or (constraint and constraint.is_finished):
             self.finish_reason = "stop"
             return None
-        if len(self._tokens) == self._limit:
+        if len(self.tokens) == self._limit:
             self.finish_reason = self._reason_at_limit
             return None
         return token
 
-    def draft(self, most: int) -> list[int]:
-        """Tokens that are likely to come next. The text's last token is never fed."""
-        most = min(most, self._limit - len(self._tokens) - 1)
+    def scout(self) -> "tuple[Sampler, Constraint | None]":
+        """With these, logits like the model's give the tokens that the model's will."""
+        return self._sampler.scout(), self.constraint and self.constraint.copy()
+
+    def forced(self, most: int) -> list[int]:
+        """A draft of what the constraint forces. The text's last token is never fed."""
+        most = min(most, self._limit - len(self.tokens) - 1)
         return self.constraint.forced()[:most] if self.constraint and most > 0 else []
 
     def _report(self, text: str) -> None:
         self._texts.append(text)
         if self._emit:
-            self._emit(Chunk(text, self._tokens[self._reported :], self.sample))
-            self._reported = len(self._tokens)
+            self._emit(Chunk(text, self.tokens[self._reported :], self.sample))
+            self._reported = len(self.tokens)
 
     def complete(self, timing: Timing) -> Completion:
         """Flushes the text. A sample that has not finished by now was cancelled."""
-        rest = ("" if self._watched else self._reading.push(self._tokens)) + self._reading.finish()
-        if rest or self._reported < len(self._tokens):
+        rest = ("" if self._watched else self._reading.push(self.tokens)) + self._reading.finish()
+        if rest or self._reported < len(self.tokens):
             self._report(rest)
         return Completion(
             "".join(self._texts),
-            self._tokens,
+            self.tokens,
             list(self._task.prompt),
             "stop" if self._reading.stopped else self.finish_reason or "cancelled",
             self._task.seed,

@@ -73,8 +73,9 @@ class Decoding(ABC):
         return Timing(begun - self._started, time.perf_counter() - begun, drafted, accepted)
 
     def _append(self, lease: Lease, feed: Feed, token: int) -> None:
+        """After any tokens that a recurrent model has to read again, which leave it room."""
         if len(feed.sequence.tokens) < self._window.context:
-            feed.tokens = [token]
+            feed.tokens = [*feed.tokens, token]
         else:
             self._note_overflow()
             self._replace(lease, feed, token, reusable=False)

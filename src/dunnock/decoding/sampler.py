@@ -30,8 +30,12 @@ _NOTHING_LEFT = {
 }
 
 
-def unsound_logits() -> DunnockError:
-    return DunnockError(
+class UnsoundError(DunnockError):
+    """Logits that are NaN or infinite."""
+
+
+def unsound_logits() -> UnsoundError:
+    return UnsoundError(
         "The model gave NaN or infinite logits. Its weights are damaged or its training diverged: "
         "try an earlier checkpoint."
     )
@@ -91,10 +95,13 @@ class Sampler:
         if pipeline.stages[:1] == ["temperature"] and not (options.dynatemp or options.explain):
             self._temperature = shaping.usable(options.temperature)
             del stages[0]
+        self.candidates = self._new_candidates()
         self._begin(Turn(call, options, seed, sample), stages)
 
+    def _new_candidates(self) -> Candidates:
+        return Candidates(self._pipeline.isa, self._pipeline.call.vocabulary, self._temperature)
+
     def _begin(self, turn: Turn, stages: _Named) -> None:
-        self.candidates = Candidates(self._pipeline.isa, turn.call.vocabulary, self._temperature)
         self._turn, self._stages = turn, stages
         self._stateful = [stage for _, stage in stages if isinstance(stage, Stateful)]
 
@@ -128,8 +135,22 @@ class Sampler:
             stage.observe(token)
 
     def copy(self) -> Self:
+        twin = self._with(self._stages)
+        twin.candidates = self._new_candidates()
+        return twin
+
+    def scout(self) -> Self:
+        """A copy to guess ahead with. It borrows `candidates`, so use it only between choices.
+
+        It runs no user's processor, which may keep state, and must see only the real text.
+        """
+        twin = self._with([each for each in self._stages if each[0] != "processors"])
+        twin._explains = False
+        return twin
+
+    def _with(self, stages: _Named) -> Self:
         twin = copy.copy(self)
-        stages = [(n, s.copy() if isinstance(s, Stateful) else s) for n, s in self._stages]
+        stages = [(n, s.copy() if isinstance(s, Stateful) else s) for n, s in stages]
         turn = self._turn
         twin._begin(Turn(turn.call, turn.options, turn.seed, turn.sample, turn.step), stages)
         return twin

@@ -1,6 +1,7 @@
 """Sampling as a decoding method: prefill once, fork, and advance the samples together."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from dunnock.decoding.continuation import Continuation
 from dunnock.decoding.method import Decoding
@@ -8,7 +9,11 @@ from dunnock.decoding.results import Chunk, Completion
 from dunnock.decoding.speaker import Speaker, Task
 from dunnock.engine import MOST_SEQUENCES, Feed, Job, Lease, Method
 
-_LONGEST_DRAFT = 7  # more rows than this cost about as much each as a step of their own
+if TYPE_CHECKING:
+    from dunnock.decoding.drafting.speculation import Speculation
+
+# Of forced tokens. More rows than this cost about as much each as a step of their own.
+_LONGEST_DRAFT = 7
 
 
 class Sampling(Decoding):
@@ -21,26 +26,45 @@ class Sampling(Decoding):
         self._completions: dict[int, Completion] = {}
 
         scheduler, samples = speaker.scheduler, task.options.samples
-        # A draft that turns out wrong is cut off, which recurrent state does not allow.
-        self._drafts = bool(task.constraint) and not task.doses and not scheduler.slots.slot_bytes
+        self._speculation: Speculation | None = None
+        if task.drafting:
+            from dunnock.decoding.drafting import speculation
+
+            self._speculation = speculation.Speculation(speaker, task, self._limit)
+        # A wrong draft costs a recurrent model its reading, so it gets none that is not paced.
+        self._forces = bool(task.constraint) and not task.doses and not scheduler.slots.slot_bytes
         shared, each = self._worst_case_pages(forks=samples > 1)
         if task.doses:  # a sample may come to have a cache that is all its own
             _, each = self._worst_case_pages(forks=False)
-        scheduler.check_room(shared + each, min(samples, 2))
+        slots = 2 if task.drafting else 1  # for each sample
+        scheduler.check_room(shared + each, slots + (samples > 1))
         # Samples that do not fit in the cache, or in a step, wait for earlier ones to end.
         lanes = min(samples, MOST_SEQUENCES)
         if each:
             lanes = min(lanes, (scheduler.pool.limit - shared) // each)
-        if scheduler.slots.needed_for(samples) > scheduler.slots.limit:
-            lanes = min(lanes, scheduler.slots.limit - 1)  # the prompt keeps one meanwhile
+        if scheduler.slots.needed_for(slots * samples) > scheduler.slots.limit:
+            lanes = min(lanes, (scheduler.slots.limit - 1) // slots)  # the prompt keeps one
         self._most_lanes = lanes
         self.job = Job(
-            self._run, shared + lanes * each, lanes, self._complete_all, parked=int(lanes < samples)
+            self._run_with_drafts if task.drafting else self._run,
+            shared + lanes * each,
+            lanes,
+            self._complete_all,
+            parked=int(lanes < samples),
+            drafts=bool(task.drafting),
         )
 
     @property
     def completions(self) -> list[Completion]:
         return [self._completions[sample] for sample in range(self._task.options.samples)]
+
+    def _run_with_drafts(self, lease: Lease) -> Method:
+        assert self._speculation is not None
+        try:
+            yield from self._run(lease)
+        finally:  # a guest's pages are no part of this lease
+            for continuation in self._unfinished.values():
+                self._speculation.end(continuation)
 
     def _run(self, lease: Lease) -> Method:
         if not self._limit:
@@ -51,11 +75,17 @@ class Sampling(Decoding):
             self._begin_decoding()
 
         # Up to this length, all that a sample needs next is its last token.
-        plain_length = 0 if self._task.constraint or self._task.doses else self._window.context
+        speculation = self._speculation
+        is_plain = not (self._task.constraint or self._task.doses or speculation)
+        plain_length = self._window.context if is_plain else 0
         while lanes := self._fill_lanes(lease, prompt):
             feeds = [feed for _, feed in lanes]
             all_going = True
             while all_going:
+                if speculation:
+                    for continuation, feed, draft in (yield from speculation.drafts(lanes)):
+                        _add_draft(lease, feed, draft)
+                        self._guide(feed, continuation.constraint)
                 yield feeds
                 if prompt is None:
                     self._begin_decoding()
@@ -63,7 +93,7 @@ class Sampling(Decoding):
                     if feed.wanted == 1:
                         token = continuation.advance(feed.outputs, feed.row)
                     else:
-                        token = _after_draft(continuation, feed)
+                        token = _after_draft(lease, continuation, feed)
                     if token is None:
                         self._complete(continuation)
                         lease.release(feed.sequence)
@@ -105,10 +135,8 @@ class Sampling(Decoding):
             self._append(lease, feed, token)
             if self._task.doses:
                 self._dose(continuation, feed)
-            elif self._drafts and room > 0:
-                most = min(room, feed.sequence.revocable - 1, _LONGEST_DRAFT)
-                feed.tokens += continuation.draft(most)
-                feed.wanted = len(feed.tokens)
+            elif self._forces and (draft := continuation.forced(min(room, _LONGEST_DRAFT))):
+                _add_draft(lease, feed, draft)
         self._guide(feed, continuation.constraint)
 
     def _dose(self, continuation: Continuation, feed: Feed) -> None:
@@ -127,6 +155,8 @@ class Sampling(Decoding):
 
     def _complete(self, continuation: Continuation) -> None:
         del self._unfinished[continuation.sample]
+        if self._speculation:
+            self._speculation.end(continuation)
         timing = self._timing(continuation.drafted, continuation.accepted)
         self._completions[continuation.sample] = continuation.complete(timing)
 
@@ -137,7 +167,12 @@ class Sampling(Decoding):
             self._complete(self._begin())
 
 
-def _after_draft(continuation: Continuation, feed: Feed) -> int | None:
+def _add_draft(lease: Lease, feed: Feed, draft: list[int]) -> None:
+    lease.mark(feed.sequence)
+    feed.tokens, feed.wanted = feed.tokens + draft, 1 + len(draft)
+
+
+def _after_draft(lease: Lease, continuation: Continuation, feed: Feed) -> int | None:
     """Draws row by row for as long as the draft agrees, so the draft cannot change the text."""
     sequence = feed.sequence
     start = len(sequence.tokens) - feed.wanted + 1
@@ -146,7 +181,7 @@ def _after_draft(continuation: Continuation, feed: Feed) -> int | None:
     while accepted < len(draft) and token == draft[accepted]:
         accepted += 1
         token = continuation.advance(feed.outputs, feed.row + accepted)
-    sequence.truncate(start + accepted)
+    feed.tokens = lease.rewind(sequence, start + accepted)
     continuation.drafted += len(draft)
     continuation.accepted += accepted
     feed.wanted = 1

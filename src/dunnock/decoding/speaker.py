@@ -20,6 +20,7 @@ from dunnock.text.tokenizer import checked_ids
 
 if TYPE_CHECKING:
     from dunnock.decoding.constraints import Constraint
+    from dunnock.decoding.drafting.drafter import Drafting
     from dunnock.decoding.drugs import Doses
 
 Prompt = str | Sequence[int]
@@ -38,6 +39,7 @@ class Task:
     constraint: "Constraint | None"  # at the start of the text; it is never advanced
     healed: list[int]  # the end of the prompt, which was taken off for the model to spell again
     doses: "Doses | None"
+    drafting: "Drafting | None"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Speaker:
     start_token: int | None
     two_way: bool  # whether the tokens of a prompt all see each other
     causal_only: bool = False  # whether they never can, as in a recurrent model
+    drafters: "Callable[[Any], Drafting] | None" = None  # given the draft option
 
     @property
     def vocabulary(self) -> int:
@@ -80,6 +83,7 @@ class Speaker:
             stop_tokens=stops,
         )
         constraint, doses = self._constraint(options, stops, pipeline.banned), self._doses(options)
+        drafting = self._drafting(options)
         avoided = {*stops, *pipeline.banned}
         tasks = []
         for index, prompt in enumerate(prompts):
@@ -97,7 +101,9 @@ class Speaker:
                 raise DunnockError(f"{where}{error}") from error.__cause__
             text = functools.partial(self._as_text, prompt if isinstance(prompt, str) else ids)
             own_seed, healed = (seed + index) % SEEDS, ids[len(fed) :]
-            tasks.append(Task(fed, options, own_seed, stops, pipeline, text, own, healed, doses))
+            tasks.append(
+                Task(fed, options, own_seed, stops, pipeline, text, own, healed, doses, drafting)
+            )
         return tasks
 
     def _bias(self, biases: Mapping[int | str, float]) -> dict[int, float]:
@@ -130,6 +136,12 @@ class Speaker:
         from dunnock.decoding.drugs import Doses
 
         return Doses(options, self.scheduler)
+
+    def _drafting(self, options: Options) -> "Drafting | None":
+        if options.draft is None:
+            return None
+        assert self.drafters is not None, "only a speaker that serves a user is asked for drafts"
+        return self.drafters(options.draft)
 
     def _as_text(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):

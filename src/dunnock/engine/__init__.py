@@ -1,6 +1,8 @@
 """Sequences, their cache pages, and the loop that runs them."""
 
 from dunnock.backends.protocol import PAGE_POSITIONS, Allowed, Masks, Outputs
+from dunnock.engine.costs import StepCosts
+from dunnock.engine.guests import Guest
 from dunnock.engine.pages import PagePool, SlotPool, pages_for
 from dunnock.engine.scheduler import MOST_SEQUENCES, Feed, Job, Method, Scheduler
 from dunnock.engine.sequences import Lease, Sequence
@@ -10,6 +12,7 @@ __all__ = [
     "PAGE_POSITIONS",
     "Allowed",
     "Feed",
+    "Guest",
     "Job",
     "Lease",
     "Masks",
@@ -19,5 +22,6 @@ __all__ = [
     "Scheduler",
     "Sequence",
     "SlotPool",
+    "StepCosts",
     "pages_for",
 ]

@@ -2,7 +2,8 @@
 
 A decoding method is a generator: it yields a list of feeds, and is resumed when they hold their
 outputs. The scheduler gathers the feeds of every running job into one step, cuts long ones into
-chunks, and runs the step. It has no thread of its own: whoever waits, drives.
+chunks, and runs the step. It has no thread of its own: whoever waits, drives. Feeds for a guest,
+such as a draft model, are gathered likewise, into steps of their own.
 
 A step of a large model leaves the CPU's caches empty, and this code then runs several times slower
 than usual. So the path of a single token makes few calls and builds few objects.
@@ -10,14 +11,17 @@ than usual. So the path of a single token makes few calls and builds few objects
 
 import functools
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dunnock.backends.protocol import PAGE_POSITIONS, Backend, Masks, Noise, Outputs, Site, Span
+from dunnock.engine.costs import StepCosts
+from dunnock.engine.guests import Guest
 from dunnock.engine.interrupts import DeferredInterrupt
 from dunnock.engine.pages import PagePool, SlotPool
 from dunnock.engine.sequences import Lease, Sequence
@@ -38,14 +42,18 @@ class Feed:
 
     With noise, they leave the sequence's cache unlike a clean one, so it must not be reusable.
     If the scheduler `rescores`, `masks` may say what a constraint allows in each wanted row.
+    Feeds that are yielded together are all for one guest, or all for none.
     """
 
-    __slots__ = ("masks", "noise", "outputs", "row", "sequence", "tokens", "wanted")
+    __slots__ = ("guest", "masks", "noise", "outputs", "row", "sequence", "tokens", "wanted")
     # Once no tokens are left: the outputs of a whole step, and this feed's first row in them.
     outputs: Outputs
     row: int
 
-    def __init__(self, sequence: Sequence, tokens: list[int], wanted: int = 1) -> None:
+    def __init__(
+        self, sequence: Sequence, tokens: list[int], wanted: int = 1, guest: Guest | None = None
+    ) -> None:
+        self.guest = guest
         self.sequence = sequence
         self.tokens = tokens
         self.wanted = wanted
@@ -64,6 +72,7 @@ class Job:
     """A method, with the most pages and sequences that it can ever hold at once.
 
     `parked` counts further sequences that only wait to be forked: they hold a slot, but no row.
+    A job that `drafts` may mark each sequence and feed a guest, and has the steps timed.
     `on_finish` is called when the job ends without an error, even if it is cancelled unstarted.
     """
 
@@ -74,11 +83,13 @@ class Job:
         sequences: int = 1,
         on_finish: Callable[[], None] | None = None,
         parked: int = 0,
+        drafts: bool = False,
     ) -> None:
         self.method = method
         self.pages = pages
         self.sequences = sequences
-        self.slots = sequences + parked
+        self.slots = sequences * (1 + drafts) + parked
+        self.drafts = drafts
         self.on_finish = on_finish
         self.cancelled = False
         self.done = False
@@ -129,6 +140,8 @@ class Scheduler:
         self.pool = pool
         self.slots = slots
         self.chunk_tokens = CHUNK_TOKENS
+        self.costs = StepCosts()  # of the steps that ran while any job drafted
+        self.clock = time.perf_counter
         self.rescores = False  # whether the program gains from masks
         self.compile_perturbed: Callable[[], Perturbed] | None = None  # if there is a plan
         self._run: Callable[..., Outputs] = backend.run
@@ -139,6 +152,8 @@ class Scheduler:
         self._waiting: deque[Job] = deque()
         self._cancelled: deque[Job] = deque()
         self._running: dict[Job, _Running] = {}
+        self._drafting = 0  # running jobs
+        self._guest_is_reading = False  # whether the last step left it tokens to read
         self._driving = threading.Lock()
         self._driver: int | None = None  # the thread that is in a step
         self._stepped = threading.Condition()
@@ -159,7 +174,7 @@ class Scheduler:
             raise DunnockError(
                 f"This request needs {slots} copies of the model's state, of "
                 f"{self.slots.slot_bytes / 2**20:.3g} MB each, and the cache has room for "
-                f"{self.slots.limit}. Raise cache_mb, or ask for one sample."
+                f"{self.slots.limit}. Raise cache_mb, or ask for one sample and no draft."
             )
         if pages > self.pool.limit:
             needed, limit = (
@@ -236,12 +251,19 @@ class Scheduler:
             self._drop_cancelled()
         if self._waiting:
             self._admit()
-        spans, parts, noised = self._gather()
+        if drafting := self._drafting:
+            guest, turn = self._next_turn()
+            started = self.clock()
+        else:
+            guest, turn = None, self._running.values()
+        spans, parts, noised = self._gather(turn)
         if not spans:
             return
         try:
-            masks = _masks_of(spans, parts) if self.rescores else ()
-            if noised:
+            masks = _masks_of(spans, parts) if (guest or self).rescores else ()
+            if guest:
+                outputs = guest.run(spans, masks) if masks else guest.run(spans)
+            elif noised:
                 # Clean spans keep their bits there, so one read of the weights serves all.
                 noises = [part[1].noise for part in parts]
                 outputs = self.perturbed.run(self._cache, spans, noises, masks)
@@ -254,15 +276,18 @@ class Scheduler:
             return
         except BaseException:
             # Nothing is recorded yet, so the step can be run again, unless state has moved on.
-            if self.slots.slot_bytes:
+            if (guest or self).slots.slot_bytes:
                 self._fail(parts, DunnockError(_INTERRUPTED))
             raise
+        if drafting and not guest:  # drawing a token costs the same with or without a draft
+            self._record(self.costs, spans, started)
         try:
             row = 0
             for running, feed, tokens in parts:
                 feed.sequence.extend(tokens)
                 if tokens is not feed.tokens:
                     feed.tokens = feed.tokens[len(tokens) :]
+                    self._guest_is_reading = guest is not None
                     continue
                 feed.tokens, feed.outputs, feed.row = _NO_TOKENS, outputs, row
                 row += feed.wanted
@@ -272,6 +297,24 @@ class Scheduler:
         except BaseException:
             self._fail(parts, DunnockError(_INTERRUPTED))
             raise
+        if guest:  # but drawing a guess is part of its cost
+            self._record(guest.costs, spans, started)
+
+    def _next_turn(self) -> tuple[Guest | None, Iterable[_Running]]:
+        """Guests go first, so that one step checks every draft. Long reading takes turns."""
+        jobs = self._running.values()
+        own = [each for each in jobs if each.feeds[0].guest is None]
+        is_owed, self._guest_is_reading = self._guest_is_reading, False
+        if len(own) == len(jobs) or (own and is_owed):
+            return None, own
+        guest = next(filter(None, (each.feeds[0].guest for each in jobs)))
+        return guest, [each for each in jobs if each.feeds[0].guest is guest]
+
+    def _record(self, costs: StepCosts, spans: list[Span], started: float) -> None:
+        seconds, rows = self.clock() - started, 0
+        for span in spans:
+            rows += len(span[0])
+        costs.record(len(spans), rows, seconds)
 
     def _drop_cancelled(self) -> None:
         while self._cancelled:
@@ -291,15 +334,16 @@ class Scheduler:
                 return
             lease = Lease(self.pool, self.slots, self._copy_page, self._copy_slot)
             running = self._running[job] = _Running(job, lease)
+            self._drafting += job.drafts
             self._waiting.popleft()
             self._resume(running)
 
-    def _gather(self) -> tuple[list[Span], list[_Part], bool]:
+    def _gather(self, turn: Iterable[_Running]) -> tuple[list[Span], list[_Part], bool]:
         spans: list[Span] = []
         parts = []
         noised = False
         budget = self.chunk_tokens
-        for running in self._running.values():
+        for running in turn:
             for feed in running.feeds:
                 tokens, wanted, sequence = feed.tokens, feed.wanted, feed.sequence
                 if len(tokens) != 1:  # a single token always goes, so decoding never stalls
@@ -354,6 +398,7 @@ class Scheduler:
         if job.done:
             return
         if running := self._running.pop(job, None):
+            self._drafting -= job.drafts
             running.generator.close()
             running.lease.close()
         job.error = error

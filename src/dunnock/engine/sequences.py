@@ -18,7 +18,8 @@ def _chained(previous: bytes, tokens: list[int]) -> bytes:
 class Sequence:
     """Full pages are immutable and may be shared. Only the last page is ever written.
 
-    The slot is its own, and holds the state after all its tokens, so it can only grow.
+    The slot is its own, and holds the state after all its tokens. Tokens past a mark may be taken
+    back, so their pages are shared with nobody.
     """
 
     __slots__ = (
@@ -26,6 +27,7 @@ class Sequence:
         "_pool",
         "_published",
         "_reusable",
+        "mark",
         "pages",
         "slot",
         "tokens",
@@ -37,6 +39,7 @@ class Sequence:
         self.pages: list[int] = []
         self.slot = slot
         self.two_way = two_way
+        self.mark: int | None = None
         self._pool = pool
         # The keys of a two-way prompt depend on tokens that come after them.
         self._reusable = reusable and two_way <= 1
@@ -67,20 +70,22 @@ class Sequence:
         """Records that a step has written these tokens."""
         self.tokens += tokens
         while len(self.tokens) - self._published >= PAGE_POSITIONS and self._reusable:
+            if self.mark is not None:
+                break
             start = self._published
             self._digest = _chained(self._digest, self.tokens[start : start + PAGE_POSITIONS])
             self._pool.publish(self.pages[start // PAGE_POSITIONS], self._digest)
             self._published += PAGE_POSITIONS
 
-    @property
-    def revocable(self) -> int:
-        """How many more tokens `truncate` could take back: a page that fills is there for good."""
-        return PAGE_POSITIONS - 1 - len(self.tokens) % PAGE_POSITIONS
-
     def truncate(self, length: int) -> None:
-        """Only within the last page, and only if the model keeps no state."""
-        assert length // PAGE_POSITIONS == len(self.tokens) // PAGE_POSITIONS
+        """To its mark at most, which goes. The slot is for the lease to put right."""
+        assert self.mark is not None
+        assert length >= self.mark
+        self.mark = None
         del self.tokens[length:]
+        while len(self.pages) > self._pool.needed_for(length):
+            self._pool.release(self.pages.pop())
+        self.extend([])
 
     def keep_private(self) -> None:
         """From here on, its pages hold more than their tokens say, so no other may reuse them."""
@@ -112,6 +117,7 @@ class Lease:
         self._pool, self._slots = pool, slots
         self._copy_page, self._copy_slot = copy_page, copy_slot
         self._sequences: set[Sequence] = set()
+        self._marked: dict[Sequence, int] = {}  # slots that hold the state at a mark
 
     def start(self, *, two_way: int = 0, reusable: bool = True) -> Sequence:
         """An empty sequence, whose first `two_way` positions will all see each other."""
@@ -128,7 +134,30 @@ class Lease:
             self._copy_slot(parent.slot, child.slot)
         return child
 
+    def mark(self, sequence: Sequence) -> None:
+        """What follows may be taken back. Until `rewind`, that takes a second slot."""
+        sequence.mark = len(sequence.tokens)
+        if self._slots.slot_bytes:
+            self._marked[sequence] = self._slots.allocate()
+            self._copy_slot(sequence.slot, self._marked[sequence])
+
+    def rewind(self, sequence: Sequence, length: int) -> list[int]:
+        """Cuts a marked sequence to that length, and gives the tokens that must be fed again.
+
+        State cannot be cut, so a recurrent sequence that loses any token goes back to its mark.
+        """
+        again: list[int] = []
+        if (spare := self._marked.pop(sequence, None)) is not None:
+            if length < len(sequence.tokens):
+                again = sequence.tokens[sequence.mark : length]
+                sequence.slot, spare = spare, sequence.slot
+            self._slots.release(spare)
+        sequence.truncate(length - len(again))
+        return again
+
     def release(self, sequence: Sequence) -> None:
+        if sequence in self._marked:
+            self._slots.release(self._marked.pop(sequence))
         sequence.clear()
         self._slots.release(sequence.slot)
         self._sequences.remove(sequence)

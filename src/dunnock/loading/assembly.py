@@ -1,17 +1,19 @@
 """The steps of `load`. Whatever can be refused is refused before any matrix is packed."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dunnock.decoding.speaker import Speaker
 from dunnock.errors import DunnockError
+from dunnock.loading.drafters import Drafters, Running
 from dunnock.loading.finding import find, locate_weights
 from dunnock.loading.identity import Found
 from dunnock.loading.info import ModelInfo
 from dunnock.loading.narrowing import at_width
 from dunnock.loading.own_code import UncapturedError
 from dunnock.loading.packs import as_stored
-from dunnock.loading.running import new_speaker
+from dunnock.loading.running import speaker_and_plan
 from dunnock.loading.runtime import Runtime, checked_runtime
 from dunnock.loading.source import Source, checked_source
 from dunnock.notices import notice
@@ -28,10 +30,10 @@ class Loaded:
 
 
 def assemble(source: Source, runtime: Runtime) -> Loaded:
-    return started(find(source, locate_weights(source), runtime), runtime)
+    return started(find(source, locate_weights(source), runtime), runtime, source.code)
 
 
-def started(found: Found, runtime: Runtime) -> Loaded:
+def started(found: Found, runtime: Runtime, code: str | None = None) -> Loaded:
     if runtime.device and isinstance(found.body, Plan) and (bits := found.bits or runtime.bits):
         notice(  # before a calibration, which the user may then care to stop
             f"The torch back end widens {bits}-bit weights again, so they save it neither time nor "
@@ -41,7 +43,10 @@ def started(found: Found, runtime: Runtime) -> Loaded:
     backend = runtime.runner if isinstance(found.body, Plan) else found.body
     width = f"{found.bits} bits" if found.bits else "as stored"
     how = f"{width}, {backend.description}"
-    return Loaded(new_speaker(found, runtime), found.identity.info, backend.name, how)
+    speaker, plan = speaker_and_plan(found, runtime)
+    drafters = Drafters(Running(found.identity, runtime, plan, speaker.scheduler.costs, code))
+    speaker = dataclasses.replace(speaker, drafters=drafters)
+    return Loaded(speaker, found.identity.info, backend.name, how)
 
 
 def prepare(

@@ -20,19 +20,25 @@ _UNUSUAL_KL = 0.25
 
 def at_width(found: Found, runtime: Runtime) -> Found:
     if runtime.bits and not found.bits and isinstance(found.body, Plan):
-        narrower = functools.partial(_at_8_bits, context=found.identity.info.context)
-        with memory_explained(found, "Free some"):
-            if runtime.bits == 8:
-                plan, mean_kl = narrower(found.body, runtime.backend), None
-            else:
-                from dunnock.loading.calibration import at_4_bits
-
-                plan, mean_kl = at_4_bits(found, runtime, narrower)
-        info = dataclasses.replace(found.identity.info, bits=runtime.bits, mean_kl=mean_kl)
-        found = Found(dataclasses.replace(found.identity, info=info), plan)
+        found = narrowed(found, runtime, runtime.bits)
     if found.bits == 4:
         _say_what_is_unusual(found)
     return found
+
+
+def narrowed(found: Found, runtime: Runtime, bits: int) -> Found:
+    """Of a plan as stored."""
+    assert isinstance(found.body, Plan)
+    narrower = functools.partial(_at_8_bits, context=found.identity.info.context)
+    with memory_explained(found, "Free some"):
+        if bits == 8:
+            plan, mean_kl = narrower(found.body, runtime.backend), None
+        else:
+            from dunnock.loading.calibration import at_4_bits
+
+            plan, mean_kl = at_4_bits(found, runtime, narrower)
+    info = dataclasses.replace(found.identity.info, bits=bits, mean_kl=mean_kl)
+    return Found(dataclasses.replace(found.identity, info=info), plan)
 
 
 def _say_what_is_unusual(found: Found) -> None:

@@ -27,16 +27,22 @@ _MOST_SLOTS = 2 * MOST_SEQUENCES  # each sequence of a step, and a prompt that w
 
 
 def new_speaker(found: Found, runtime: Runtime) -> Speaker:
+    return speaker_and_plan(found, runtime)[0]
+
+
+def speaker_and_plan(found: Found, runtime: Runtime) -> tuple[Speaker, Plan | None]:
+    """The plan is detached. The module back end has none."""
     identity, body, context = found.identity, found.body, found.identity.info.context
     if runtime.device and runtime.device.is_narrow and isinstance(body, Plan):
         body = dataclasses.replace(body, half_cache=True)
     with memory_explained(found, "Free some" if found.bits else "Free some, or use bits=8"):
         scheduler = new_scheduler(body, runtime.runner, context, runtime.cache_mb)
+    kept = None
     if isinstance(body, Plan):
         kept = runtime.runner.detached(body)
         scheduler.rescores = body.rescores
         scheduler.compile_perturbed = functools.partial(_perturbed, kept, runtime.runner)
-    return Speaker(
+    speaker = Speaker(
         scheduler,
         chosen_isa(),
         identity.tokenizer,
@@ -47,6 +53,7 @@ def new_speaker(found: Found, runtime: Runtime) -> Speaker:
         identity.two_way,
         not isinstance(body, Plan) or body.causal_only,
     )
+    return speaker, kept
 
 
 def _perturbed(plan: Plan, backend: PlanBackend) -> Perturbed:
@@ -70,13 +77,13 @@ def new_scheduler(
 ) -> Scheduler:
     """`backend` is what runs a plan. A module is its own back end, and its own program."""
     layout = body.layout
-    pages, slots = _new_pools(layout, context, cache_mb)
+    pages, slots = new_pools(layout, context, cache_mb)
     runner, program = (backend, backend.compile(body)) if isinstance(body, Plan) else (body, None)
     cache = runner.new_cache(layout, pages.limit, slots.limit)
     return Scheduler(runner, program, cache, pages, slots)
 
 
-def _new_pools(layout: Layout, context: int, cache_mb: float | None) -> tuple[PagePool, SlotPool]:
+def new_pools(layout: Layout, context: int, cache_mb: float | None) -> tuple[PagePool, SlotPool]:
     """Memory that either has used is never given back, so the limit is divided once."""
     page_bytes, slot_bytes = layout.page_bytes, layout.slot_bytes
     limit = int(min(_DEFAULT_CACHE_MB if cache_mb is None else cache_mb, 1 << 40) * _MEGABYTE)

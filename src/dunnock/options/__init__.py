@@ -1,8 +1,10 @@
 """The options of a request: their table, their kinds of value, and how they combine."""
 
 from dunnock.options.kinds import (
+    DRAFTERS,
     Bias,
     Choice,
+    Draft,
     Flag,
     Function,
     Integer,
@@ -20,6 +22,7 @@ from dunnock.options.resolving import ORDER_PRESET, TRUNCATIONS, is_on, resolve
 from dunnock.options.table import FIELDS, MOST_BEAMS, MOST_SAMPLES, SEEDS, Options, checked_options
 
 __all__ = [
+    "DRAFTERS",
     "FIELDS",
     "MOST_BEAMS",
     "MOST_SAMPLES",
@@ -28,6 +31,7 @@ __all__ = [
     "TRUNCATIONS",
     "Bias",
     "Choice",
+    "Draft",
     "Flag",
     "Function",
     "Integer",

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -179,6 +180,20 @@ class Schema:
 
     def accept(self, value: object) -> object:
         return value if isinstance(value, Mapping | bool) else Text().accept(value)
+
+
+DRAFTERS = ("lookup", "self")
+
+
+class Draft:
+    description = f"{', '.join(DRAFTERS)}, a model's path or hub name, or a dunnock.Model"
+
+    def accept(self, value: object) -> object:
+        if hasattr(value, "_speaker"):  # a `Model`, which is far above this module
+            return value
+        if isinstance(value, os.PathLike):  # made absolute, it is never taken for a name
+            value = os.path.abspath(os.path.expanduser(value))
+        return Text().accept(value)
 
 
 def checked(name: str, kind: Kind, value: object) -> Any:

@@ -27,7 +27,7 @@ _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 _NEEDS = {
     **{
         name: (method,)
-        for method in ("dry", "xtc", "smoothing", "dynatemp", "muse", "mirostat", "drugs")
+        for method in ("dry", "xtc", "smoothing", "dynatemp", "muse", "mirostat", "drugs", "draft")
         for name in FIELDS
         if name.startswith(f"{method}_")
     },
@@ -64,6 +64,8 @@ def resolve(given: Mapping[str, object], model_defaults: Mapping[str, Any]) -> O
         defaults["temperature"] = 1.0
     options = Options(**defaults | chosen)
     _check_needs(options, chosen)
+    if options.draft is not None:
+        _check_draft(options, chosen)
     return options
 
 
@@ -91,6 +93,21 @@ def _check_dynatemp(chosen: Mapping[str, Any]) -> None:
         raise DunnockError(f"dynatemp is (low, high), but {low:g} is above {high:g}. Swap them.")
     if "temperature" in chosen:
         raise DunnockError("dynatemp and temperature conflict. Give only one of them.")
+
+
+def _check_draft(options: Options, chosen: Mapping[str, Any]) -> None:
+    """No default gives way to a draft, as that would change the text."""
+    if options.beams > 1 and "beams" not in chosen:
+        raise DunnockError(
+            f"This model searches with {options.beams} beams by default, and beams cannot be "
+            "drafted. Drop draft, or set beams to 1."
+        )
+    for name in ("beams", "drugs"):
+        if is_on(name, value := getattr(options, name)):
+            raise DunnockError(
+                f"{name}={shown(value)} and draft conflict, as only plain sampling can be drafted. "
+                "Give only one of them."
+            )
 
 
 def _check_needs(options: Options, chosen: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from dunnock.errors import DunnockError, shown, suggestion
 from dunnock.options.kinds import (
     Bias,
     Choice,
+    Draft,
     Flag,
     Function,
     Integer,
@@ -196,6 +197,14 @@ class Options:
     regex: str | None = _option(None, Text(), "A regular expression that all the text must match.")
     json_schema: Mapping[str, Any] | str | bool | None = _option(
         None, Schema(), "A JSON schema that the text must satisfy."
+    )
+    draft: Any = _option(
+        None,
+        Draft(),
+        "Go faster, to the same text, by checking guesses from lookup, self or a smaller model.",
+    )
+    draft_tokens: int | None = _option(
+        None, Integer(1, 32), "Guess this many tokens a step. By default the number adapts."
     )
     explain: bool = _option(
         False, Flag(), "Report each step's alternatives, and how many tokens each stage left."

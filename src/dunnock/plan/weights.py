@@ -134,7 +134,7 @@ class _GoneRows:
 def hollow(matrix: Matrix) -> Matrix:
     """Its shape and format alone. It cannot be read, and so keeps no file or module alive."""
     if isinstance(matrix, Floats):
-        return Floats((_GoneRows(matrix.shape, matrix.dtype),))
+        return Floats(tuple(_GoneRows(part.shape, part.dtype) for part in matrix.parts))
     if isinstance(matrix, Ternary):
         return Ternary(matrix.shape, _gone, matrix.scale)
     return type(matrix)(matrix.shape, _gone, matrix.kept_columns, matrix.kept_dtype)

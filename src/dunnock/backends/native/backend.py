@@ -39,6 +39,10 @@ class NativeBackend:
             self._packed.share(matrix, twin)
         return with_matrices(plan, hollows)
 
+    def can_run_for(self, other: object) -> bool:
+        """Whether `run` takes that back end's programs and caches too."""
+        return isinstance(other, NativeBackend) and other._isa.name == self._isa.name
+
     def formats(self) -> list[_native.Format]:
         """Those of the matrices that it holds, and always one of floats and one of integers."""
         names = {"float32", "int8", *map(format_name, self._packed.panels)}

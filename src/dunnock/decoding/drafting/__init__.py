@@ -1,0 +1,1 @@
+"""Speculation: guessing the next tokens cheaply, for the model to check in one step."""

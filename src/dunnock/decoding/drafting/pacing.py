@@ -1,0 +1,158 @@
+"""How long a draft should be, from how often guesses were right and what steps have cost.
+
+Costs are counted in plain steps, each of which would give every sequence of the batch a token. The
+best draft gives the most tokens for its cost. If none beats a plain step, there is none.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dunnock.engine import StepCosts
+from dunnock.engine.costs import Curve
+
+LONGEST = 15  # guesses
+MOST_REPEATED = 16  # tokens that a recurrent model may have to read again before a draft
+
+_MARGIN = 0.03  # of a step, for the work that a draft makes in Python
+_MEMORY, _FIRST_WEIGHT = 32, 4  # guesses that a chance rests on
+
+# Hopes, until steps have been measured: what a row adds, and a drafter's step beside the model's.
+_ROW, _DRAFTERS_ROW, _DRAFTERS_STEP = 0.06, 0.25, 0.3
+_STEPS_PER_PRICING = 8
+# A dear size is not used, so unless it is forgotten, it is never found to have become cheap.
+_STEPS_REMEMBERED, _IDLE_STEPS_REMEMBERED = 256, 4096
+
+# A drafter that has fallen behind must earn its reading back within so many tokens, and clearly.
+_HORIZON, _CLEARLY = 256, 0.05
+_USUAL_UNREAD = 2
+# One that does not pay still gets trials, for a share of the time and what it has saved before.
+_TRIAL_SHARE, _MOST_SAVED = 0.02, 4.0
+
+
+class _Chance:
+    """How often the latest guesses were right."""
+
+    __slots__ = ("value", "weight")
+
+    def __init__(self, value: float) -> None:
+        self.value, self.weight = value, _FIRST_WEIGHT
+
+    def learn(self, right: bool, memory: int) -> None:
+        self.weight = min(self.weight + 1, memory)
+        self.value += (right - self.value) / self.weight
+
+
+class _Prices(NamedTuple):
+    sequences: int
+    checks: list[float]  # the model's step, by the further rows of each sequence
+    guess: float  # the drafter's step
+    lone_guess: float  # the same, to a sequence that bears it alone
+    reading: float  # each token that the drafter has missed
+
+
+class Choice(NamedTuple):
+    length: int
+    rate: float  # tokens for each plain step's worth of time
+
+
+class Terms(NamedTuple):
+    """What one sample's next draft is reckoned by."""
+
+    graded: list[_Chance]
+    ungraded: _Chance
+    prices: _Prices
+    repeated: int | None  # rows that the step has anyway; None unless the model is recurrent
+
+    def best(self, grades: Sequence[int], most: int) -> Choice:
+        """Given the guesses so far, which are paid for. More can be made, up to `most` in all."""
+        graded, ungraded, prices, repeated = self
+        checks, guess, made, first = prices.checks, prices.guess, len(grades), repeated or 0
+        fixed = 1 - checks[first] + _MARGIN
+        length, rate = 0, 1 / (1 + guess * made)
+        tokens = all_right = 1.0
+        for count in range(1, most + 1):
+            all_right *= (graded[grades[count - 1]] if count <= made else ungraded).value
+            tokens += all_right
+            cost = fixed + checks[first + count] + guess * (count if count > made else made)
+            if repeated is not None:  # after a wrong guess, it reads the right ones again
+                cost += (1 - all_right) * (checks[first + min(round(tokens), count)] - 1)
+            if tokens > rate * cost:
+                length, rate = count, tokens / cost
+            elif all_right < _MARGIN:
+                break
+        return Choice(length, rate)
+
+
+class Pacer:
+    """All requests that use one drafter share one, so a short request starts from what is known."""
+
+    def __init__(
+        self, chances: Sequence[float], costs: StepCosts, drafters_costs: StepCosts | None
+    ) -> None:
+        """`chances` are by grade, until some are measured. A drafter with no costs is free."""
+        self.is_free = drafters_costs is None
+        self._costs, self._drafters_costs = costs, drafters_costs or StepCosts()
+        self._graded = [_Chance(each) for each in chances]
+        self._ungraded = _Chance(sum(chances) / len(chances))
+        self._saved = _MOST_SAVED
+        self._last_guessed = costs.steps
+        self._prices: _Prices | None = None
+        self._priced = (0, 0, 0, 0)
+
+    def has_baseline(self, samples: int) -> bool:
+        """Whether a plain step of this batch has been measured."""
+        return self._costs.knows(max(samples, self._costs.sequences))
+
+    def terms(self, samples: int, repeated: int | None) -> Terms | None:
+        """None if no step has been measured."""
+        costs, sequences = self._costs, max(samples, self._costs.sequences)
+        now = sequences, costs.steps // _STEPS_PER_PRICING, costs.news, self._drafters_costs.news
+        if now != self._priced:
+            costs.forget(after=_STEPS_REMEMBERED)
+            if costs.steps - self._last_guessed > _IDLE_STEPS_REMEMBERED:
+                self._drafters_costs.forget(after=0)
+            self._priced, self._prices = now, self._new_prices(sequences)
+        return self._prices and Terms(self._graded, self._ungraded, self._prices, repeated)
+
+    def _new_prices(self, sequences: int) -> _Prices | None:
+        if (model := self._costs.curve(_ROW)) is None:
+            return None
+        plain = model(sequences)
+        checks = [model(sequences * (1 + n)) / plain for n in range(LONGEST + MOST_REPEATED + 1)]
+        if self.is_free:
+            return _Prices(sequences, checks, 0, 0, 0)
+        drafter = self._drafters_costs.curve(_DRAFTERS_ROW)
+        drafter = drafter or Curve({1: _DRAFTERS_STEP * model(1)}, _DRAFTERS_ROW)
+        guess, alone = drafter(sequences) / plain, drafter(1) * sequences / plain
+        reading = drafter(_HORIZON) / _HORIZON * sequences / plain
+        return _Prices(sequences, checks, guess, alone, reading)
+
+    def allows(self, terms: Terms, most: int, unread: int, remaining: int) -> bool:
+        """Whether a drafter should take its first step. `remaining` tokens may yet be generated."""
+        prices, choice = terms.prices, terms.best((), most)
+        reading = prices.reading * max(unread - _USUAL_UNREAD, 0)
+        gain = (1 - 1 / choice.rate - _CLEARLY) * min(remaining, _HORIZON)
+        if choice.length and (not reading or gain > reading):
+            return True
+        if remaining < LONGEST or self._saved < reading + prices.lone_guess:
+            return False
+        # `settle` charges the rest. What was saved up for the reading buys no run of trials.
+        self._saved = min(self._saved - reading - prices.lone_guess + prices.guess, _MOST_SAVED)
+        if reading:  # the text has moved on, and with it what was learned
+            self._ungraded.weight = _FIRST_WEIGHT
+        return True
+
+    def rest(self, tokens: int) -> None:
+        """So many go undrafted."""
+        self._saved += _TRIAL_SHARE * tokens
+
+    def settle(self, terms: Terms, grades: Sequence[int], right: int, known: int, fed: int) -> None:
+        """The first `right` guesses came true, of the `known` that the text has reached."""
+        prices, self._last_guessed = terms.prices, self._costs.steps
+        gain = min(right, fed) - (prices.checks[fed] - 1) - prices.guess * len(grades)
+        self._saved = min(max(self._saved + gain, -_MOST_SAVED), max(self._saved, _MOST_SAVED))
+        # A run of losses says that the text has changed.
+        memory = _MEMORY if self._saved > 0 else _FIRST_WEIGHT
+        for index in range(min(right + 1, known)):
+            self._graded[grades[index]].learn(index < right, memory)
+            self._ungraded.learn(index < right, memory)

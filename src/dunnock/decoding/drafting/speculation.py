@@ -1,0 +1,122 @@
+"""The drafts of one request: each sample's drafter, stepping together, at the pacer's length."""
+
+import itertools
+from collections.abc import Generator
+
+from dunnock.decoding.continuation import Continuation
+from dunnock.decoding.drafting.drafter import Draft, Drafter
+from dunnock.decoding.drafting.pacing import LONGEST, MOST_REPEATED
+from dunnock.decoding.speaker import Speaker, Task
+from dunnock.engine import Feed
+from dunnock.text.streams import shared_length
+
+_REST = 8  # steps, before a drafter that does not pay is considered again
+_MOST_WAITS = 3  # for a plain step to be measured, which other requests may prevent
+
+
+class _Sample:
+    __slots__ = ("draft", "drafter", "fed", "resting")
+
+    def __init__(self, draft: Draft, drafter: Drafter) -> None:
+        self.draft, self.drafter = draft, drafter
+        self.fed = 0  # of the latest guesses
+        self.resting = 0
+
+
+class Speculation:
+    def __init__(self, speaker: Speaker, task: Task, limit: int) -> None:
+        assert task.drafting is not None
+        self._new_drafter, self._pacer = task.drafting
+        self._prompt, self._stop_tokens = task.prompt, task.stop_tokens
+        self._fixed, self._limit = task.options.draft_tokens, limit
+        self._context, self._vocabulary = speaker.context, speaker.vocabulary
+        self._is_recurrent = bool(speaker.scheduler.slots.slot_bytes)
+        self._samples: dict[Continuation, _Sample] = {}
+        self._waits = 0
+
+    def drafts(
+        self, lanes: list[tuple[Continuation, Feed]]
+    ) -> Generator[list[Feed], None, list[tuple[Continuation, Feed, list[int]]]]:
+        """The tokens to add to those feeds that are worth a draft."""
+        begun = []
+        waits = self._waits_for_baseline(len(lanes))
+        for continuation, feed in lanes:
+            sample = self._samples.get(continuation) or self._new_sample(continuation, feed)
+            if sample.resting:
+                sample.resting -= 1
+                continue
+            self._review(sample)
+            if not waits and self._begins(sample, len(lanes)):
+                begun.append(sample)
+
+        proposals = [sample.drafter.propose(sample.draft) for sample in begun]
+        for step in itertools.zip_longest(*proposals):
+            yield [each for each in step if each]
+
+        return [
+            (sample.draft.continuation, sample.draft.feed, tokens)
+            for sample in begun
+            if (tokens := self._worth_checking(sample))
+        ]
+
+    def end(self, continuation: Continuation) -> None:
+        if sample := self._samples.pop(continuation, None):
+            self._review(sample)
+            sample.drafter.close()
+
+    def _new_sample(self, continuation: Continuation, feed: Feed) -> _Sample:
+        length = len(self._prompt)
+        drafter = self._new_drafter(length, min(length + self._limit, self._context))
+        self._samples[continuation] = _Sample(Draft(continuation, self._prompt, feed), drafter)
+        return self._samples[continuation]
+
+    def _waits_for_baseline(self, samples: int) -> bool:
+        is_known = self._fixed or self._pacer.has_baseline(samples)
+        self._waits = 0 if is_known else self._waits + 1
+        return 0 < self._waits <= _MOST_WAITS
+
+    def _review(self, sample: _Sample) -> None:
+        """Brings the text up to date. It judges even guesses that were not fed, and for nothing."""
+        draft = sample.draft
+        new = draft.continuation.tokens[len(draft.text) - len(self._prompt) :]
+        draft.text += new
+        if guesses := draft.guesses:
+            if draft.terms:
+                right, known = shared_length(guesses, new), min(len(guesses), len(new))
+                self._pacer.settle(draft.terms, draft.grades, right, known, sample.fed)
+            draft.guesses, draft.grades = [], []
+
+    def _begins(self, sample: _Sample, samples: int) -> bool:
+        draft, pacer = sample.draft, self._pacer
+        feed, remaining = draft.feed, self._limit - draft.continuation.length
+        read, repeated = len(feed.sequence.tokens), len(feed.tokens) - 1
+        # It has a draft of forced tokens, or else enough to read as it is.
+        if feed.wanted > 1 or repeated > MOST_REPEATED or not read:
+            return False
+        visible = read + len(feed.tokens)
+        draft.start = len(draft.text) - visible
+        # The text's last token is never fed.
+        draft.most = min(self._fixed or LONGEST, remaining - 1, self._context - visible)
+        if draft.most <= 0 or (unread := sample.drafter.prepare(draft)) is None:
+            return False
+        if self._fixed:
+            return True
+        draft.terms = pacer.terms(samples, repeated if self._is_recurrent else None)
+        if draft.terms is None:
+            return False
+        remaining = min(remaining, self._context - visible)
+        if pacer.is_free or pacer.allows(draft.terms, draft.most, unread, remaining):
+            return True
+        sample.resting = _REST - 1
+        pacer.rest(_REST)
+        return False
+
+    def _worth_checking(self, sample: _Sample) -> list[int]:
+        draft = sample.draft
+        count = len(draft.guesses)
+        for index, token in enumerate(draft.guesses):
+            if token in self._stop_tokens or token >= self._vocabulary:  # no text goes on from it
+                count = index
+                break
+        sample.fed = draft.terms.best(draft.grades, count).length if draft.terms else count
+        return draft.guesses[: sample.fed]
