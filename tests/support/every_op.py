@@ -1,5 +1,7 @@
 """Small plans that between them hold every op, every function and every weight format."""
 
+import dataclasses
+
 import numpy as np
 
 from dunnock import plan
@@ -73,6 +75,26 @@ def within_rows():
         "adjacent rope": plan.rotary([1, 0.1], adjacent=True)(x.reshape(4, 6)),
         "split rope": plan.rotary([1, 0.1, 0.01], adjacent=False)(x.reshape(4, 6)),
     }
+
+
+def ropes():
+    """Only neighbours that turn alike may be joined."""
+    turn, other = (plan.rotary([1, slow], adjacent=False) for slow in (0.1, 0.3))
+    unlike = dataclasses.replace(turn, adjacent=True)
+    cases = {
+        "neighbours": [(turn, 4, 16, 6), (turn, 16, 22, 6)],
+        "later one first": [(turn, 12, 24, 4), (turn, 0, 12, 4)],
+        "apart": [(turn, 0, 6, 6), (turn, 12, 18, 6)],
+        "other sizes": [(turn, 0, 12, 6), (turn, 12, 24, 4)],
+        "other angles": [(turn, 0, 12, 6), (other, 12, 24, 6)],
+        "other pairs": [(turn, 0, 12, 6), (unlike, 12, 24, 6)],
+    }
+    results = {}
+    for name, parts in cases.items():
+        x = embedded(WIDTH + 2)[2:]
+        for rotary, start, stop, size in parts:
+            results[f"{name}, {start}"] = rotary(x[start:stop].reshape(-1, size))
+    return results
 
 
 def products():
@@ -179,6 +201,6 @@ def turns():
     }
 
 
-_BUILDERS = [functions, within_rows, products, experts, rounded_products, rescoring]
+_BUILDERS = [functions, within_rows, ropes, products, experts, rounded_products, rescoring]
 _BUILDERS += [attentions, scored_attentions, shifts, scans, turns]
 PLANS = {build.__name__: plan.Plan(build()) for build in _BUILDERS}

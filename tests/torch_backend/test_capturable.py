@@ -9,11 +9,14 @@ import pytest
 import torch
 import torchgen
 import yaml
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import dunnock
 from dunnock.backends.protocol import Noise
 from dunnock.backends.torch import TorchBackend, rowwise
 from support.devices import Launches, Valueless, tensors_in
 from support.every_op import PLANS, SITES
+from support.models import save_random
 
 
 def step(backend, whole, sequences, tokens=1):
@@ -57,6 +60,36 @@ def test_a_step_that_read_a_value_would_fail_here(monkeypatch, reading):
     monkeypatch.setitem(rowwise.FUNCTIONS, "relu", reading)
     with pytest.raises((RuntimeError, NotImplementedError), match=r"(?i)meta|nonzero"):
         step(TorchBackend(Valueless("cuda", torch.float32)), PLANS["functions"], 1)
+
+
+class Counting(TorchDispatchMode):
+    """Calls as the back end makes them. On CUDA, a norm and an attention are each one kernel."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        storages = [each.untyped_storage() for each in tensors_in(args)]
+        is_new = tensors_in(result)[0].untyped_storage() not in storages
+        self.count += op._schema.is_mutable or is_new
+        return result
+
+
+def test_a_llamas_layer_takes_few_launches(tmp_path, monkeypatch):
+    def launches(layers):
+        def record(work):
+            with counting:
+                work()
+            return work
+
+        device, counting = Valueless("cuda", torch.bfloat16), Counting()
+        device.record = record
+        monkeypatch.setattr("dunnock.backends.torch.open_device", lambda *_: device)
+        save_random(tmp_path, num_hidden_layers=layers, hidden_size=192)
+        dunnock.load(tmp_path, "bytes", backend="torch").generate([1], max_tokens=1)
+        return counting.count
+
+    assert launches(3) - launches(2) == 22
 
 
 @functools.cache

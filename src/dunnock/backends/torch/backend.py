@@ -19,6 +19,7 @@ from dunnock.backends.torch.batching import (
 )
 from dunnock.backends.torch.devices import Device, UnlessOutOfMemory
 from dunnock.backends.torch.frames import Batch
+from dunnock.backends.torch.joining import join_ropes
 from dunnock.backends.torch.program import FAULT, Program
 from dunnock.backends.torch.replay import Replays
 from dunnock.backends.torch.storage import Store
@@ -52,7 +53,7 @@ class TorchBackend:
     def compile(self, plan: Plan) -> Program:
         def compiled() -> Program:
             self._weights.upload(plan)
-            return Program(plan, self.device, self._weights)
+            return Program(join_ropes(plan), self.device, self._weights)
 
         return self.device.explained(compiled, "the model's weights", f"Free some{self._narrower}")
 
