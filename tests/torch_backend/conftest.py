@@ -23,12 +23,12 @@ def device(request):
 
 @pytest.fixture
 def load(device):
-    """On one thread: at these sizes more would only wait for each other."""
-    original = dunnock.load
+    """The CPU uses one thread: at these sizes more would only wait for each other."""
+    original, threads = dunnock.load, 1 if device == "cpu" else None
 
     def load(*arguments, **settings):
         if "backend" not in settings:
-            settings |= {"backend": "torch", "device": device, "threads": 1}
+            settings |= {"backend": "torch", "device": device, "threads": threads}
         return original(*arguments, **settings)
 
     return load

@@ -8,7 +8,7 @@ import torch
 
 import dunnock
 from dunnock import DunnockError
-from dunnock.backends.torch import devices, rowwise
+from dunnock.backends.torch import devices
 from dunnock.cli.main import main
 from dunnock.loading import checked_runtime
 from support.devices import Recording
@@ -139,9 +139,17 @@ def test_a_step_that_cannot_be_captured_runs_eagerly_and_says_so_once(
 
 
 @pytest.mark.gpu
-def test_a_real_capture_that_fails(cuda, tiny, tiny_folder, monkeypatch, caplog):
-    silu = rowwise.FUNCTIONS["silu"]
-    monkeypatch.setitem(rowwise.FUNCTIONS, "silu", lambda x: silu(x) + 0 * x.sum().item())
-    model = dunnock.load(tiny_folder, "bytes", device=cuda)
-    found, expected = (each.generate("a", seed=1, max_tokens=20) for each in (model, tiny))
-    assert (found.tokens, "runs eagerly" in caplog.text) == (expected.tokens, True)
+@pytest.mark.usefixtures("cuda")
+def test_a_real_capture_that_fails(tiny, tiny_folder):
+    """In a process of its own, as PyTorch may not recover fully."""
+    script = f"""if True:
+        import dunnock
+        from dunnock.backends.torch.rowwise import FUNCTIONS
+        silu = FUNCTIONS["silu"]
+        FUNCTIONS["silu"] = lambda x: silu(x) + 0 * x.sum().item()
+        model = dunnock.load({str(tiny_folder)!r}, "bytes", device="cuda")
+        print(model.generate("a", seed=1, max_tokens=20).tokens)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "runs eagerly" in done.stderr
+    assert done.stdout.strip() == str(tiny.generate("a", seed=1, max_tokens=20).tokens), done.stderr
