@@ -11,6 +11,7 @@ import torch
 
 import dunnock
 from dunnock import families
+from dunnock.backends.torch import best_gpu
 from dunnock.decoding.stages.table import STAGES
 from support import originals
 from support.commands import dunnock_command
@@ -55,6 +56,13 @@ def test_each_familys_worked_command(family):
 def test_the_python_example(capsys):
     exec(example("reference.md"), {})
     assert len(capsys.readouterr().out.split()) > 20
+
+
+@pytest.mark.usefixtures("smollm2_folder")
+def test_the_gpu_example(capsys):
+    exec(example("gpu.md"), {})
+    backend, *words = capsys.readouterr().out.split()
+    assert (backend, bool(words)) == ("torch" if best_gpu() else "native", True)
 
 
 def test_the_guides_commands(tmp_path, smollm2_folder):
