@@ -39,20 +39,9 @@ inline Table partials_of(const Attention& work, int segment) {
 }
 
 // The keys or the values of one page are a block. Blocks lie far apart, where the hardware cannot
-// follow, and memory serves several of them at once twice as fast as one after another.
-struct BlockLookahead {
-  uintptr_t blocks[kStreams];
-  size_t offset, advance;
-
-  DUNNOCK_INLINE void fetch() {
-    DUNNOCK_UNROLL
-    for (uintptr_t block : blocks) fetch_line(block + offset);
-    offset += advance;
-  }
-};
-
-// Keeps a lookahead kStreams blocks ahead, in the order of reading: a segment's keys, its values,
-// and then the next segment.
+// follow, and memory serves several of them at once twice as fast as one after another. This keeps
+// a lookahead kStreams blocks ahead, in the order of reading: a segment's keys, its values, and
+// then the next segment.
 class BlockCursor {
  public:
   BlockCursor(const Attention& work, int first_page, int end_page, size_t element_bytes)
@@ -62,12 +51,13 @@ class BlockCursor {
         end_page_(end_page) {
     start_segment(first_page);
     move_on();
-    for (lookahead_.advance = 64; lookahead_.offset < block_bytes_;) lookahead_.fetch();
+    for (lookahead_.advance = 64; lookahead_.address < blocks_end_;)
+      lookahead_.fetch<Level::second>();
     lookahead_.advance = 64 / divide_up(work.count, kQueriesAtOnce);  // the tiles share the task
   }
 
-  BlockLookahead& lookahead() {
-    if (lookahead_.offset >= block_bytes_) move_on();
+  Lookahead& lookahead() {
+    if (lookahead_.address >= blocks_end_) move_on();
     return lookahead_;
   }
 
@@ -93,8 +83,9 @@ class BlockCursor {
   }
 
   void move_on() {
-    for (uintptr_t& block : lookahead_.blocks) block = next_block();
-    lookahead_.offset = 0;
+    lookahead_.address = next_block();
+    for (int i = 1; i < kStreams; ++i) lookahead_.offsets[i] = next_block() - lookahead_.address;
+    blocks_end_ = lookahead_.address + block_bytes_;
   }
 
   const Attention& work_;
@@ -102,7 +93,8 @@ class BlockCursor {
   const int end_page_;
   int page_, segment_begin_, segment_end_;
   bool in_values_;
-  BlockLookahead lookahead_;
+  Lookahead lookahead_ = {};
+  uintptr_t blocks_end_;
 };
 
 // Rows of cached elements, in panels. Strides are in bytes.
@@ -115,15 +107,15 @@ struct Cached {
 // sums (+)= left x right
 template <class Codec, int kPanels, int kRows, bool kResume>
 __attribute__((noinline)) void cache_tile(Table left, const Cached& right, Table sums,
-                                          BlockLookahead& lookahead) {
+                                          Lookahead& lookahead) {
   Tile<Codec, kPanels, kRows> tile;
   tile.for_each([&](int row, int vector, Floats& sum) {
     sum = kResume ? load(sums.row(row) + vector * kLanes) : Floats{};
   });
   const size_t panel_stride = kResume || kTilePages == 1 ? Codec::kStepBytes : right.panel_stride;
   const size_t row_stride = kResume ? right.row_stride : kPagePanels * Codec::kStepBytes;
-  tile.accumulate(right.data, panel_stride, row_stride, left.data, left.stride, right.rows,
-                  lookahead);
+  tile.template accumulate<Level::second>(right.data, panel_stride, row_stride, left.data,
+                                          left.stride, right.rows, lookahead);
   tile.for_each(
       [&](int row, int vector, Floats sum) { store(sums.row(row) + vector * kLanes, sum); });
 }
@@ -195,7 +187,7 @@ class Attender {
     const Cached keys = {work_.pages[page] + head_.key_offset,
                          address(page + pages - 1) - address(page), 0,
                          head_.key_size - (work_.rescoring ? work_.rescoring->terms : 0)};
-    BlockLookahead& lookahead = cursor_.lookahead();
+    Lookahead& lookahead = cursor_.lookahead();
     for (int q = 0; q < work_.count; q += kQueriesAtOnce) {
       with_constant<kQueriesAtOnce>(work_.count - q, [&]<int kRows>(Constant<kRows>) {
         with_constant<kTilePages>(pages, [&]<int kPages>(Constant<kPages>) {
@@ -222,7 +214,7 @@ class Attender {
   // not hide it. So queries share a tile only if they see the same slots of this page.
   void weigh(int page, Table sums) {
     constexpr int kTileColumns = kTilePanels * kPanelWidth;
-    BlockLookahead& lookahead = cursor_.lookahead();
+    Lookahead& lookahead = cursor_.lookahead();
     const int start = page * kPagePositions;
     const auto first_slot = [&](int q) { return larger(work_.queries[q].begin - start, 0); };
     const auto end_slot = [&](int q) {

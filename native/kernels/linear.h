@@ -102,9 +102,8 @@ template <class Codec, int kPanels, int kRows>
 __attribute__((noinline)) void multiply_groups(const Product& product, int panel, int first_row,
                                                Lookahead& shared_lookahead) {
   constexpr int kTileBytes = kPanels * Codec::kGroupBytes, kSteps = Codec::kGroupSteps;
-  constexpr int kFetches = divide_up(kTileBytes, Lookahead::kBytes);
-  Lookahead lookahead = shared_lookahead;
-  lookahead.advance = divide_up(lookahead.advance * kTileBytes, kFetches * Lookahead::kBytes);
+  constexpr int kFetches = Lookahead::fetches(kTileBytes, kPanels);
+  Lookahead lookahead = shared_lookahead.paced<kTileBytes, kFetches>();
 
   const TileView view(product, panel, first_row);
   const size_t input_stride = view.input_stride * sizeof(float);
@@ -163,12 +162,20 @@ DUNNOCK_INLINE void multiply_tile(const Product& product, int panel, int row,
 
 // The next Product of this thread reads the panel after each of these, so that is what to fetch
 // while several tiles pass over them. With only one, each stream simply runs a little ahead of it.
-DUNNOCK_INLINE Lookahead lookahead_for(const Product& product, bool single_pass, int tile_panels) {
-  const size_t distance = single_pass ? 512 : product.panel_bytes;
-  return {reinterpret_cast<uintptr_t>(product.panels) + product.first_panel * product.panel_bytes +
-              distance,
-          product.spacing * product.panel_bytes,
-          static_cast<size_t>(divide_up(Lookahead::kBytes, tile_panels))};
+// Spare streams stay within the same panels, as whatever lies beyond is another thread's.
+DUNNOCK_INLINE Lookahead lookahead_for(const Product& product, int panels, int tiles,
+                                       bool single_pass) {
+  Lookahead lookahead;
+  lookahead.address = reinterpret_cast<uintptr_t>(product.panels) +
+                      product.first_panel * product.panel_bytes +
+                      (single_pass ? 512 : product.panel_bytes);
+  DUNNOCK_UNROLL
+  for (int stream = 0; stream < kStreams; ++stream) {
+    lookahead.offsets[stream] =
+        stream % panels * product.spacing * product.panel_bytes + stream / panels * 64;
+  }
+  lookahead.advance = divide_up(Lookahead::kBytes, tiles * panels);
+  return lookahead;
 }
 
 // Decoding's case, in which everything about the one tile is known at compile time.
@@ -176,7 +183,7 @@ template <class Codec>
 DUNNOCK_INLINE void multiply_one_row(const Product& product) {
   static_assert(panels_beside(1) == kStreams);
   with_constant<kStreams>(product.panel_count, [&]<int kPanels>(Constant<kPanels>) {
-    Lookahead lookahead = lookahead_for(product, true, kPanels);
+    Lookahead lookahead = lookahead_for(product, kPanels, 1, true);
     multiply_tile<Codec, kPanels, 1>(product, product.first_panel, 0, lookahead);
   });
 }
@@ -190,7 +197,7 @@ void multiply_rows(const Product& product) {
   const int panels_at_once = panels_beside(divide_up(product.rows, tiles));
 
   const bool single_pass = tiles == 1 && panels_at_once >= product.panel_count;
-  Lookahead lookahead = lookahead_for(product, single_pass, tiles * product.panel_count);
+  Lookahead lookahead = lookahead_for(product, product.panel_count, tiles, single_pass);
 
   for (int done = 0; done < product.panel_count; done += panels_at_once) {
     const int panels = smaller(panels_at_once, product.panel_count - done);

@@ -9,22 +9,36 @@
 
 namespace dunnock::DUNNOCK_ISA {
 
-// Into the second-level cache, which can have many more lines on their way than the first.
-DUNNOCK_INLINE void fetch_line(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
+// Where a prefetch puts its line. The second level can have many more on their way.
+enum class Level { second = 2, first = 3 };
 
 // Walks kStreams places in memory that later tiles will read. Prefetching never faults, so it may
 // run past the end of anything; the address is an integer to keep that well defined.
 struct Lookahead {
-  static constexpr int kBytes = 64 * kStreams;  // a tile calls `fetch` each time it reads this much
+  static constexpr int kBytes = 64 * kStreams;
   uintptr_t address;
-  size_t spacing, advance;
+  size_t offsets[kStreams];  // of each stream from `address`; the first is 0
+  size_t advance;            // for each kBytes that a tile reads
 
+  // How often to call `fetch` while reading that many bytes. Three panels leave one stream unused.
+  static constexpr int fetches(int bytes, int panels) {
+    return divide_up(bytes, panels == 3 ? 3 * 64 : kBytes);
+  }
+
+  // A copy that keeps the same pace with that many calls.
+  template <int kReadBytes, int kFetches>
+  DUNNOCK_INLINE Lookahead paced() const {
+    Lookahead copy = *this;
+    copy.advance = advance * kReadBytes / (kFetches * kBytes);
+    return copy;
+  }
+
+  template <Level kLevel = Level::first>
   DUNNOCK_INLINE void fetch() {
     DUNNOCK_UNROLL
     for (int stream = 0; stream < kStreams; ++stream) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address + stream * spacing));
+      const uintptr_t line = address + (stream > 0 ? offsets[stream] : 0);
+      __builtin_prefetch(reinterpret_cast<const void*>(line), 0, static_cast<int>(kLevel));
     }
     address += advance;
   }
@@ -52,17 +66,17 @@ struct Tile {
   }
 
   // Strides of the weights are in bytes, that of the input in its own elements.
-  template <class AnyLookahead>
+  template <Level kLevel = Level::first>
   DUNNOCK_INLINE void accumulate(const char* weights, size_t panel_stride, size_t step_stride,
                                  const Input* input, size_t input_stride, int steps,
-                                 AnyLookahead& shared_lookahead) {
+                                 Lookahead& shared_lookahead) {
     constexpr int kTileBytes = kPanels * Codec::kStepBytes;
     constexpr int kUnroll = larger(Lookahead::kBytes / (kRunSteps * kTileBytes), 1) * kRunSteps;
-    constexpr int kFetches = divide_up(kUnroll * kTileBytes, Lookahead::kBytes);
-    AnyLookahead lookahead = shared_lookahead;
+    constexpr int kFetches = Lookahead::fetches(kUnroll * kTileBytes, kPanels);
+    Lookahead lookahead = shared_lookahead.paced<kUnroll * kTileBytes, kFetches>();
     for (; steps >= kUnroll; steps -= kUnroll) {
       DUNNOCK_UNROLL
-      for (int i = 0; i < kFetches; ++i) lookahead.fetch();
+      for (int i = 0; i < kFetches; ++i) lookahead.fetch<kLevel>();
       DUNNOCK_UNROLL
       for (int i = 0; i < kUnroll; i += kRunSteps) {
         const char* first = weights + i * step_stride;
@@ -79,7 +93,7 @@ struct Tile {
                                  --steps, weights += step_stride, input += Codec::kStepInputs) {
       step(weights, panel_stride, input, input_stride);
     }
-    shared_lookahead = lookahead;
+    shared_lookahead.address = lookahead.address;
   }
 
   DUNNOCK_INLINE void run(const char* weights, size_t panel_stride, size_t step_stride,
