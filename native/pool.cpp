@@ -83,6 +83,7 @@ void Pool::run_job(int width, int count, const void* context, Call call) {
   width = std::min({width, count, threads()});
   context_ = context;
   call_ = call;
+  forecast_ = expected_;
   width_.store(width, std::memory_order_relaxed);
   unfinished_.store(count, std::memory_order_relaxed);
   for (int thread = width - 1; thread >= 0; --thread) {
@@ -92,26 +93,32 @@ void Pool::run_job(int width, int count, const void* context, Call call) {
     share.tasks = begin << 32 | end;
     if (share.asleep && share.asleep.exchange(false)) share.notify();
   }
-  work(0);
+  work(0, nullptr);
   while (!poll_briefly([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
     std::this_thread::yield();
   }
 }
 
-void Pool::work(int thread) {
+void Pool::work(int thread, Prefetcher* prefetcher) {
   const int width = width_.load(std::memory_order_relaxed);
   int done = 0;
   for (int offset = 0; offset < std::max(width, 1); ++offset) {
     Share& share = shares_[offset == 0 ? thread : (thread + offset) % width];
     for (int index; (index = share.claim(offset == 0)) >= 0; ++done) call_(context_, index, thread);
   }
-  if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
+  if (done == 0) return;
+  if (prefetcher) prefetcher->follow(forecast_, thread, threads());
+  unfinished_.fetch_sub(done, std::memory_order_release);
 }
 
 void Pool::serve(int thread) {
   Share& share = shares_[thread];
   const auto called = [&] { return share.has_tasks() || stopping_; };
+  Prefetcher prefetcher;
   const auto spin_until_called = [&] {
+    while (prefetcher.advance()) {
+      if (called()) return true;
+    }
     if (poll_briefly(called)) return true;
     for (const auto deadline = Clock::now() + kSpinTime; Clock::now() < deadline;) {
       std::this_thread::yield();
@@ -121,7 +128,7 @@ void Pool::serve(int thread) {
   };
   while (!stopping_) {
     if (spin_until_called()) {
-      work(thread);
+      work(thread, &prefetcher);
       continue;
     }
     // A worker that wakes to find its tasks taken goes back to spinning, ready for the next job.

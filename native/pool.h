@@ -13,6 +13,8 @@
 #include <thread>
 #include <vector>
 
+#include "forecast.h"
+
 namespace dunnock {
 
 class Pool {
@@ -36,6 +38,9 @@ class Pool {
     });
   }
 
+  // What workers fetch once they have done their part of the next job.
+  void expect(const Forecast& forecast) { expected_ = forecast; }
+
  private:
   using Call = void (*)(const void* context, int index, int thread);
 
@@ -52,16 +57,18 @@ class Pool {
   };
 
   void run_job(int width, int count, const void* context, Call call);
-  void work(int thread);
+  void work(int thread, Prefetcher* prefetcher);
   void serve(int thread);
   void stop();
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   std::atomic<bool> stopping_{false};
+  alignas(128) Forecast expected_;
   // The job. A thread reads it only while it holds a claimed task, when it cannot change.
   alignas(128) const void* context_ = nullptr;
   Call call_ = nullptr;
+  Forecast forecast_;
   std::atomic<int> width_{0};
   alignas(128) std::atomic<int> unfinished_{0};
 };

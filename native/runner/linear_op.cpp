@@ -37,8 +37,11 @@ class Linear : public BatchOp {
     return {1.0 * matrix_->bytes() + kept_bytes, 1.0 * rows * matrix_->rows() * matrix_->columns()};
   }
 
-  // Each thread owns a run of panels, which it reads as kStreams streams. A task takes the next
-  // panel of each stream, for one block of rows.
+  Forecast forecast() const override {
+    return {reinterpret_cast<uintptr_t>(product_.panels), product_.panel_bytes, panels_};
+  }
+
+  // A task takes the next panel of each of its owner's streams, for one block of rows.
   void run(Step& step, int rows) const override {
     const double work = product_work(panels_ * product_.panel_bytes, rows);
     const int threads = std::min(panels_, step.threads_for(work));
@@ -46,15 +49,14 @@ class Linear : public BatchOp {
       // A tiny matrix takes no longer to multiply than the divisions below do.
       return multiply(step, 0, panels_, divide_up(panels_, kStreams), kEveryStep, 0, rows);
     }
-    const int steps = divide_up(divide_up(panels_, threads), kStreams);
+    const int steps = PanelShare(panels_, 0, threads).spacing;
     const int block_rows = rows_per_block(rows);
     const int tasks_per_thread = steps * divide_up(rows, block_rows);
     step.pool.run(threads, threads * tasks_per_thread, [&](int task, int) {
-      const int owner = task / tasks_per_thread, own_task = task % tasks_per_thread;
-      const int first = static_cast<int>(1LL * panels_ * owner / threads) + own_task % steps;
-      const int end = static_cast<int>(1LL * panels_ * (owner + 1) / threads);
-      const int first_row = own_task / steps * block_rows;
-      multiply(step, first, end, steps, 1, first_row, std::min(block_rows, rows - first_row));
+      const PanelShare share(panels_, task / tasks_per_thread, threads);
+      const int own_task = task % tasks_per_thread, first_row = own_task / steps * block_rows;
+      multiply(step, share.first + own_task % steps, share.end, steps, 1, first_row,
+               std::min(block_rows, rows - first_row));
     });
   }
 

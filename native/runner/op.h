@@ -37,6 +37,8 @@ class RowOp : public Op {
 class BatchOp : public Op {
  public:
   virtual void run(Step& step, int rows) const = 0;
+  // The weights that it reads whatever its input, if any.
+  virtual Forecast forecast() const { return {}; }
   // For a profile, just after `run`.
   virtual Usage usage(Step&, int /* rows */) const { return {}; }
 };

@@ -96,6 +96,11 @@ void Program::add(std::unique_ptr<BatchOp> op, bool wanted_only) {
     }
   }
   admit(*op, wanted_only);
+  if (const Forecast weights = op->forecast(); weights.panels > 0) {
+    for (; first_without_forecast_ + 1 < stages_.size(); ++first_without_forecast_) {
+      stages_[first_without_forecast_].next_weights = weights;
+    }
+  }
   open_stage().batch_op = {std::move(op), wanted_only, label_};
 }
 
@@ -160,6 +165,7 @@ void Program::run(Step& step) const {
     const auto& [op, wanted_only, label] = stage.batch_op;
     const int rows = step.rows.count(wanted_only);
     if (!op || rows == 0) continue;
+    step.pool.expect(stage.next_weights);
     op->run(step, rows);
     if (step.profile) [[unlikely]]
       step.profile->lap(*label, op->usage(step, rows));

@@ -55,6 +55,7 @@ class Program {
     std::vector<Scoped<RowOp>> row_ops;
     double work_per_row = 0, work_per_wanted_row = 0;
     Scoped<BatchOp> batch_op;
+    Forecast next_weights;                          // after those of its own batch op
     size_t constants_begin = 0, constants_end = 0;  // the first few that its ops read
   };
 
@@ -68,6 +69,7 @@ class Program {
   const Kernels& kernels_;
   Layout layout_;
   std::vector<Stage> stages_;
+  size_t first_without_forecast_ = 0;  // of the stages
   std::vector<float> constants_;
   std::vector<int> widths_;
   std::set<std::string> labels_;
