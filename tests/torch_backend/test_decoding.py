@@ -7,6 +7,7 @@ import pytest
 from decoding import test_drafts
 
 import dunnock
+from support.drafting import counts, save_blurred
 from support.models import random_ids
 
 BORROWED = [
@@ -72,3 +73,13 @@ def test_a_batch_gives_the_native_texts(tiny, tiny_folder, options):
     found, expected = (each.batch(prompts, max_tokens=12, **options) for each in (tiny, native))
     assert [each.tokens for each in found] == [each.tokens for each in expected]
     assert [each.score for each in found] == pytest.approx([each.score for each in expected], 1e-4)
+
+
+def test_a_draft_model_shares_the_device_and_gives_the_native_texts(tiny, tiny_folder, tmp_path):
+    draft = str(save_blurred(tiny_folder, tmp_path, 0.05))
+    prompts, options = [random_ids(n, seed=n) for n in (20, 29)], {"seed": 1, "max_tokens": 30}
+    found = tiny.batch(prompts, draft=draft, draft_tokens=4, **options)
+    expected = dunnock.load(tiny_folder, "bytes", backend="native").batch(prompts, **options)
+    assert [each.tokens for each in found] == [each.tokens for each in expected]
+    drafted, accepted = counts(found)
+    assert 0 < accepted < drafted
