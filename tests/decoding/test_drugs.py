@@ -153,9 +153,9 @@ def test_noised_and_clean_requests_share_their_steps(tiny):
     scheduler, steps = tiny._speaker.scheduler, []
     perturbed = scheduler.perturbed
 
-    def recording(cache, spans, noises):
+    def recording(cache, spans, noises, masks):
         steps.append([noise is not None for noise in noises])
-        return perturbed.run(cache, spans, noises)
+        return perturbed.run(cache, spans, noises, masks)
 
     scheduler.perturbed = perturbed._replace(run=recording)
     requests = [tiny.submit(PROMPT, **each) for each in options]
