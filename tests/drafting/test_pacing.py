@@ -152,6 +152,14 @@ def test_a_recurrent_model_counts_what_it_must_read_again(model):
     assert bad > 0.95
 
 
+def test_a_tiny_model_is_seldom_asked_whether_to_draft(model, blurred):
+    """Here each look at the clock takes half a step, as Python does beside a tiny model."""
+    machine, looks = Machine(model, blurred(30), guess=0.5), itertools.count()
+    model._speaker.scheduler.clock = lambda: machine.now + 0.5 * next(looks)
+    machine.speed_up(max_tokens=600)
+    assert 10 < next(looks) < 200
+
+
 def test_costs_are_ordered_bounded_and_hopeful():
     costs = StepCosts()
     for rows, seconds in [(1, 1), (1, 60), (2, 50), (2, 70), (16, 99), (8, 3), (8, 3), (9, 9)]:

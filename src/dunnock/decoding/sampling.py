@@ -45,14 +45,9 @@ class Sampling(Decoding):
         if scheduler.slots.needed_for(slots * samples) > scheduler.slots.limit:
             lanes = min(lanes, (scheduler.slots.limit - 1) // slots)  # the prompt keeps one
         self._most_lanes = lanes
-        self.job = Job(
-            self._run_with_drafts if task.drafting else self._run,
-            shared + lanes * each,
-            lanes,
-            self._complete_all,
-            parked=int(lanes < samples),
-            drafts=bool(task.drafting),
-        )
+        run = self._run_with_drafts if task.drafting else self._run
+        parked = (slots - 1) * lanes + (lanes < samples)
+        self.job = Job(run, shared + lanes * each, lanes, self._complete_all, parked)
 
     @property
     def completions(self) -> list[Completion]:
@@ -75,15 +70,17 @@ class Sampling(Decoding):
             self._begin_decoding()
 
         # Up to this length, all that a sample needs next is its last token.
-        speculation = self._speculation
-        is_plain = not (self._task.constraint or self._task.doses or speculation)
+        speculation, rest = self._speculation, 0
+        rereads = speculation and speculation.is_recurrent
+        is_plain = not (self._task.constraint or self._task.doses or rereads)
         plain_length = self._window.context if is_plain else 0
         while lanes := self._fill_lanes(lease, prompt):
             feeds = [feed for _, feed in lanes]
             all_going = True
             while all_going:
-                if speculation:
-                    for continuation, feed, draft in (yield from speculation.drafts(lanes)):
+                if speculation and (rest := rest - 1) < 0:
+                    drafts, rest = yield from speculation.drafts(lanes)
+                    for continuation, feed, draft in drafts:
                         _add_draft(lease, feed, draft)
                         self._guide(feed, continuation.constraint)
                 yield feeds

@@ -62,6 +62,10 @@ class StepCosts:
         self.steps += 1
         self.sequences, self._latest[size] = sequences, self.steps
 
+    def skip(self, steps: int) -> None:
+        """So many go unmeasured."""
+        self.steps += steps
+
     def knows(self, rows: int) -> bool:
         return len(self._samples.get(_size_of(rows), ())) > 1
 

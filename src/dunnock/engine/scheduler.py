@@ -71,8 +71,7 @@ Method = Generator[list[Feed], None, None]
 class Job:
     """A method, with the most pages and sequences that it can ever hold at once.
 
-    `parked` counts further sequences that only wait to be forked: they hold a slot, but no row.
-    A job that `drafts` may mark each sequence and feed a guest, and has the steps timed.
+    `parked` counts further slots, with no row: a sequence that waits to be forked, or a mark.
     `on_finish` is called when the job ends without an error, even if it is cancelled unstarted.
     """
 
@@ -83,13 +82,11 @@ class Job:
         sequences: int = 1,
         on_finish: Callable[[], None] | None = None,
         parked: int = 0,
-        drafts: bool = False,
     ) -> None:
         self.method = method
         self.pages = pages
         self.sequences = sequences
-        self.slots = sequences * (1 + drafts) + parked
-        self.drafts = drafts
+        self.slots = sequences + parked
         self.on_finish = on_finish
         self.cancelled = False
         self.done = False
@@ -140,7 +137,9 @@ class Scheduler:
         self.pool = pool
         self.slots = slots
         self.chunk_tokens = CHUNK_TOKENS
-        self.costs = StepCosts()  # of the steps that ran while any job drafted
+        # A method sets this before it feeds a guest, or to have the model's next step timed.
+        self.drafting = False
+        self.costs = StepCosts()
         self.clock = time.perf_counter
         self.rescores = False  # whether the program gains from masks
         self.compile_perturbed: Callable[[], Perturbed] | None = None  # if there is a plan
@@ -152,7 +151,6 @@ class Scheduler:
         self._waiting: deque[Job] = deque()
         self._cancelled: deque[Job] = deque()
         self._running: dict[Job, _Running] = {}
-        self._drafting = 0  # running jobs
         self._guest_is_reading = False  # whether the last step left it tokens to read
         self._driving = threading.Lock()
         self._driver: int | None = None  # the thread that is in a step
@@ -251,7 +249,7 @@ class Scheduler:
             self._drop_cancelled()
         if self._waiting:
             self._admit()
-        if drafting := self._drafting:
+        if drafting := self.drafting:
             guest, turn = self._next_turn()
             started = self.clock()
         else:
@@ -305,7 +303,8 @@ class Scheduler:
         jobs = self._running.values()
         own = [each for each in jobs if each.feeds[0].guest is None]
         is_owed, self._guest_is_reading = self._guest_is_reading, False
-        if len(own) == len(jobs) or (own and is_owed):
+        self.drafting = len(own) < len(jobs)
+        if not self.drafting or (own and is_owed):
             return None, own
         guest = next(filter(None, (each.feeds[0].guest for each in jobs)))
         return guest, [each for each in jobs if each.feeds[0].guest is guest]
@@ -334,7 +333,6 @@ class Scheduler:
                 return
             lease = Lease(self.pool, self.slots, self._copy_page, self._copy_slot)
             running = self._running[job] = _Running(job, lease)
-            self._drafting += job.drafts
             self._waiting.popleft()
             self._resume(running)
 
@@ -398,7 +396,6 @@ class Scheduler:
         if job.done:
             return
         if running := self._running.pop(job, None):
-            self._drafting -= job.drafts
             running.generator.close()
             running.lease.close()
         job.error = error

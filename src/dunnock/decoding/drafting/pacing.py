@@ -4,6 +4,7 @@ Costs are counted in plain steps, each of which would give every sequence of the
 best draft gives the most tokens for its cost. If none beats a plain step, there is none.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from dunnock.engine.costs import Curve
 LONGEST = 15  # guesses
 MOST_REPEATED = 16  # tokens that a recurrent model may have to read again before a draft
 
-_MARGIN = 0.03  # of a step, for the work that a draft makes in Python
+_MARGIN = 0.02  # of a step; a smaller gain is lost in the errors of measurement
 _MEMORY, _FIRST_WEIGHT = 32, 4  # guesses that a chance rests on
 
 # Hopes, until steps have been measured: what a row adds, and a drafter's step beside the model's.
@@ -27,6 +28,8 @@ _HORIZON, _CLEARLY = 256, 0.05
 _USUAL_UNREAD = 2
 # One that does not pay still gets trials, for a share of the time and what it has saved before.
 _TRIAL_SHARE, _MOST_SAVED = 0.02, 4.0
+# A tiny model's step is as quick as this reckoning. If in vain, it gets only a share of the time.
+_RECKONING_SHARE, _RECKONINGS, _LONGEST_REST = 0.01, 5, 128
 
 
 class _Chance:
@@ -44,6 +47,7 @@ class _Chance:
 
 class _Prices(NamedTuple):
     sequences: int
+    reckoning: float  # the work in Python before a draft
     checks: list[float]  # the model's step, by the further rows of each sequence
     guess: float  # the drafter's step
     lone_guess: float  # the same, to a sequence that bears it alone
@@ -67,7 +71,7 @@ class Terms(NamedTuple):
         """Given the guesses so far, which are paid for. More can be made, up to `most` in all."""
         graded, ungraded, prices, repeated = self
         checks, guess, made, first = prices.checks, prices.guess, len(grades), repeated or 0
-        fixed = 1 - checks[first] + _MARGIN
+        fixed = 1 - checks[first] + prices.reckoning + _MARGIN
         length, rate = 0, 1 / (1 + guess * made)
         tokens = all_right = 1.0
         for count in range(1, most + 1):
@@ -96,6 +100,7 @@ class Pacer:
         self._ungraded = _Chance(sum(chances) / len(chances))
         self._saved = _MOST_SAVED
         self._last_guessed = costs.steps
+        self._reckonings = deque([0.0], _RECKONINGS)  # seconds
         self._prices: _Prices | None = None
         self._priced = (0, 0, 0, 0)
 
@@ -119,13 +124,14 @@ class Pacer:
             return None
         plain = model(sequences)
         checks = [model(sequences * (1 + n)) / plain for n in range(LONGEST + MOST_REPEATED + 1)]
+        reckoning = sorted(self._reckonings)[(len(self._reckonings) - 1) // 2] * sequences / plain
         if self.is_free:
-            return _Prices(sequences, checks, 0, 0, 0)
+            return _Prices(sequences, reckoning, checks, 0, 0, 0)
         drafter = self._drafters_costs.curve(_DRAFTERS_ROW)
         drafter = drafter or Curve({1: _DRAFTERS_STEP * model(1)}, _DRAFTERS_ROW)
         guess, alone = drafter(sequences) / plain, drafter(1) * sequences / plain
         reading = drafter(_HORIZON) / _HORIZON * sequences / plain
-        return _Prices(sequences, checks, guess, alone, reading)
+        return _Prices(sequences, reckoning, checks, guess, alone, reading)
 
     def allows(self, terms: Terms, most: int, unread: int, remaining: int) -> bool:
         """Whether a drafter should take its first step. `remaining` tokens may yet be generated."""
@@ -142,14 +148,26 @@ class Pacer:
             self._ungraded.weight = _FIRST_WEIGHT
         return True
 
-    def rest(self, tokens: int) -> None:
-        """So many go undrafted."""
-        self._saved += _TRIAL_SHARE * tokens
+    def spent(self, seconds: float) -> None:
+        """In reckoning one sample's draft."""
+        self._reckonings.append(seconds)
+
+    def rest(self, samples: int) -> int:
+        """These have no draft for this step. Says for how many more they should go without."""
+        if self._prices is None:
+            return 0
+        steps = min(int(self._prices.reckoning / _RECKONING_SHARE), _LONGEST_REST)
+        self._costs.skip(steps * samples // self._prices.sequences)
+        self._saved += _TRIAL_SHARE * samples * (1 + steps)
+        if self.is_free:  # it has no reading to save up for
+            self._saved = min(self._saved, _MOST_SAVED)
+        return steps
 
     def settle(self, terms: Terms, grades: Sequence[int], right: int, known: int, fed: int) -> None:
         """The first `right` guesses came true, of the `known` that the text has reached."""
         prices, self._last_guessed = terms.prices, self._costs.steps
         gain = min(right, fed) - (prices.checks[fed] - 1) - prices.guess * len(grades)
+        gain -= prices.reckoning * bool(fed)  # or else a rest makes up for it
         self._saved = min(max(self._saved + gain, -_MOST_SAVED), max(self._saved, _MOST_SAVED))
         # A run of losses says that the text has changed.
         memory = _MEMORY if self._saved > 0 else _FIRST_WEIGHT

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Generator
+from typing import NamedTuple
 
 from dunnock.decoding.continuation import Continuation
 from dunnock.decoding.drafting.drafter import Draft, Drafter
@@ -10,54 +11,60 @@ from dunnock.decoding.speaker import Speaker, Task
 from dunnock.engine import Feed
 from dunnock.text.streams import shared_length
 
-_REST = 8  # steps, before a drafter that does not pay is considered again
 _MOST_WAITS = 3  # for a plain step to be measured, which other requests may prevent
 
 
+class Round(NamedTuple):
+    drafts: list[tuple[Continuation, Feed, list[int]]]  # for the feeds that are worth one
+    rest: int  # further steps that are to go without
+
+
 class _Sample:
-    __slots__ = ("draft", "drafter", "fed", "resting")
+    __slots__ = ("draft", "drafter", "fed")
 
     def __init__(self, draft: Draft, drafter: Drafter) -> None:
         self.draft, self.drafter = draft, drafter
         self.fed = 0  # of the latest guesses
-        self.resting = 0
 
 
 class Speculation:
     def __init__(self, speaker: Speaker, task: Task, limit: int) -> None:
         assert task.drafting is not None
+        self._scheduler = speaker.scheduler
         self._new_drafter, self._pacer = task.drafting
         self._prompt, self._stop_tokens = task.prompt, task.stop_tokens
         self._fixed, self._limit = task.options.draft_tokens, limit
         self._context, self._vocabulary = speaker.context, speaker.vocabulary
-        self._is_recurrent = bool(speaker.scheduler.slots.slot_bytes)
+        self.is_recurrent = bool(speaker.scheduler.slots.slot_bytes)
         self._samples: dict[Continuation, _Sample] = {}
         self._waits = 0
 
-    def drafts(
-        self, lanes: list[tuple[Continuation, Feed]]
-    ) -> Generator[list[Feed], None, list[tuple[Continuation, Feed, list[int]]]]:
-        """The tokens to add to those feeds that are worth a draft."""
-        begun = []
+    def drafts(self, lanes: list[tuple[Continuation, Feed]]) -> Generator[list[Feed], None, Round]:
+        scheduler, pacer = self._scheduler, self._pacer
+        scheduler.drafting, started = True, scheduler.clock()
         waits = self._waits_for_baseline(len(lanes))
+        begun = []
         for continuation, feed in lanes:
             sample = self._samples.get(continuation) or self._new_sample(continuation, feed)
-            if sample.resting:
-                sample.resting -= 1
-                continue
             self._review(sample)
             if not waits and self._begins(sample, len(lanes)):
                 begun.append(sample)
 
+        paused = None  # from then on, the time counts as that of the drafter's steps
         proposals = [sample.drafter.propose(sample.draft) for sample in begun]
         for step in itertools.zip_longest(*proposals):
+            paused = scheduler.clock() if paused is None else paused
             yield [each for each in step if each]
 
-        return [
+        drafts = [
             (sample.draft.continuation, sample.draft.feed, tokens)
             for sample in begun
             if (tokens := self._worth_checking(sample))
         ]
+        if self._fixed or waits:
+            return Round(drafts, 0)
+        pacer.spent(((scheduler.clock() if paused is None else paused) - started) / len(lanes))
+        return Round(drafts, 0 if drafts else pacer.rest(len(lanes)))
 
     def end(self, continuation: Continuation) -> None:
         if sample := self._samples.pop(continuation, None):
@@ -101,15 +108,11 @@ class Speculation:
             return False
         if self._fixed:
             return True
-        draft.terms = pacer.terms(samples, repeated if self._is_recurrent else None)
+        draft.terms = pacer.terms(samples, repeated if self.is_recurrent else None)
         if draft.terms is None:
             return False
         remaining = min(remaining, self._context - visible)
-        if pacer.is_free or pacer.allows(draft.terms, draft.most, unread, remaining):
-            return True
-        sample.resting = _REST - 1
-        pacer.rest(_REST)
-        return False
+        return pacer.is_free or pacer.allows(draft.terms, draft.most, unread, remaining)
 
     def _worth_checking(self, sample: _Sample) -> list[int]:
         draft = sample.draft
