@@ -95,11 +95,14 @@ def test_so_does_one_that_is_right_but_cannot_pay(model, step, guess):
     assert later > 0.96
 
 
-def test_a_large_batch_goes_without_and_its_last_text_does_not(model, blurred):
-    machine = Machine(model, blurred(0.02), guess=0.3)
-    found = machine.speed_up(["abc"] * 24, max_tokens=40), machine.speed_up()
-    assert found[0] > 0.93
-    assert found[1] > 1.3
+@pytest.mark.parametrize(("size", "least"), [(2, 1.03), (4, 0.95), (12, 0.95)])
+def test_a_batch_drafts_only_if_it_gains_as_a_whole(model, blurred, size, least):
+    machine = Machine(model, blurred(0.015), guess=0.3)
+    assert machine.speed_up(max_tokens=100) > 1.4
+    for turn in range(3):
+        prompts = [random_ids(30, seed=100 * turn + n) for n in range(size)]
+        assert machine.speed_up(prompts, max_tokens=48) > least
+    assert machine.speed_up(max_tokens=100) > 1.4
 
 
 def test_a_long_prompt_is_read_only_if_the_text_can_repay_it(model):

@@ -55,6 +55,7 @@ class Sampling(Decoding):
 
     def _run_with_drafts(self, lease: Lease) -> Method:
         assert self._speculation is not None
+        self._speaker.scheduler.drafting = True  # the prompt's step shows what many rows cost
         try:
             yield from self._run(lease)
         finally:  # a guest's pages are no part of this lease

@@ -167,6 +167,11 @@ class Scheduler:
             )
         return self.compile_perturbed()
 
+    @property
+    def jobs(self) -> int:
+        """How many are running."""
+        return len(self._running)
+
     def check_room(self, pages: int, slots: int) -> None:
         if self.slots.needed_for(slots) > self.slots.limit:
             raise DunnockError(

@@ -30,7 +30,8 @@ class Draft:
         self.guesses.append(token)
         self.grades.append(grade)
         made = len(self.guesses)
-        if made >= self.most or self.terms is None:
+        # In a batch the steps are shared: stopping early saves little, and going on alone is dear.
+        if made >= self.most or self.terms is None or self.terms.prices.sequences > 1:
             return made < self.most
         return self.terms.best(self.grades, self.most).length > made
 

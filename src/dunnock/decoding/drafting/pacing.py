@@ -5,7 +5,7 @@ best draft gives the most tokens for its cost. If none beats a plain step, there
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dunnock.engine import StepCosts
@@ -49,9 +49,9 @@ class _Prices(NamedTuple):
     sequences: int
     reckoning: float  # the work in Python before a draft
     checks: list[float]  # the model's step, by the further rows of each sequence
-    guess: float  # the drafter's step
-    lone_guess: float  # the same, to a sequence that bears it alone
+    guess: float  # the drafter's step, if every sequence takes part
     reading: float  # each token that the drafter has missed
+    guess_among: Callable[[int], float]  # its step, to each of so many that take part
 
 
 class Choice(NamedTuple):
@@ -101,16 +101,13 @@ class Pacer:
         self._saved = _MOST_SAVED
         self._last_guessed = costs.steps
         self._reckonings = deque([0.0], _RECKONINGS)  # seconds
+        self._volunteers, self._earlier_volunteers, self._counted_at = 0, 0, -1
         self._prices: _Prices | None = None
         self._priced = (0, 0, 0, 0)
 
-    def has_baseline(self, samples: int) -> bool:
-        """Whether a plain step of this batch has been measured."""
-        return self._costs.knows(max(samples, self._costs.sequences))
-
-    def terms(self, samples: int, repeated: int | None) -> Terms | None:
+    def terms(self, sequences: int, repeated: int | None) -> Terms | None:
         """None if no step has been measured."""
-        costs, sequences = self._costs, max(samples, self._costs.sequences)
+        costs = self._costs
         now = sequences, costs.steps // _STEPS_PER_PRICING, costs.news, self._drafters_costs.news
         if now != self._priced:
             costs.forget(after=_STEPS_REMEMBERED)
@@ -125,28 +122,41 @@ class Pacer:
         plain = model(sequences)
         checks = [model(sequences * (1 + n)) / plain for n in range(LONGEST + MOST_REPEATED + 1)]
         reckoning = sorted(self._reckonings)[(len(self._reckonings) - 1) // 2] * sequences / plain
-        if self.is_free:
-            return _Prices(sequences, reckoning, checks, 0, 0, 0)
         drafter = self._drafters_costs.curve(_DRAFTERS_ROW)
         drafter = drafter or Curve({1: _DRAFTERS_STEP * model(1)}, _DRAFTERS_ROW)
-        guess, alone = drafter(sequences) / plain, drafter(1) * sequences / plain
-        reading = drafter(_HORIZON) / _HORIZON * sequences / plain
-        return _Prices(sequences, reckoning, checks, guess, alone, reading)
+        is_free = self.is_free
 
-    def allows(self, terms: Terms, most: int, unread: int, remaining: int) -> bool:
-        """Whether a drafter should take its first step. `remaining` tokens may yet be generated."""
-        prices, choice = terms.prices, terms.best((), most)
+        def guess_among(company: int) -> float:
+            return 0 if is_free else drafter(company) / company * sequences / plain
+
+        guess, reading = guess_among(sequences), guess_among(_HORIZON)
+        return _Prices(sequences, reckoning, checks, guess, reading, guess_among)
+
+    def plan(self, terms: Terms, most: int, unread: int, remaining: int) -> int:
+        """How many guesses a drafter should set out to make, with `remaining` tokens to come."""
+        prices = terms.prices
         reading = prices.reading * max(unread - _USUAL_UNREAD, 0)
-        gain = (1 - 1 / choice.rate - _CLEARLY) * min(remaining, _HORIZON)
-        if choice.length and (not reading or gain > reading):
-            return True
-        if remaining < LONGEST or self._saved < reading + prices.lone_guess:
-            return False
+        if length := _paying_length(terms, most, reading, remaining):
+            if (company := self._volunteer()) >= prices.sequences:
+                return length
+            shared = terms._replace(prices=prices._replace(guess=prices.guess_among(company)))
+            return _paying_length(shared, most, reading, remaining)
+        trial = reading + prices.guess_among(1)
+        if remaining < LONGEST or self._saved < trial:
+            return 0
         # `settle` charges the rest. What was saved up for the reading buys no run of trials.
-        self._saved = min(self._saved - reading - prices.lone_guess + prices.guess, _MOST_SAVED)
+        self._saved = min(self._saved - trial + prices.guess, _MOST_SAVED)
         if reading:  # the text has moved on, and with it what was learned
             self._ungraded.weight = _FIRST_WEIGHT
-        return True
+        return 1
+
+    def _volunteer(self) -> int:
+        """Counts a sample that would draft if all did, and says how many are likely to."""
+        if self._counted_at != self._costs.steps:
+            self._counted_at = self._costs.steps
+            self._earlier_volunteers, self._volunteers = self._volunteers, 0
+        self._volunteers += 1
+        return max(self._volunteers, self._earlier_volunteers)
 
     def spent(self, seconds: float) -> None:
         """In reckoning one sample's draft."""
@@ -157,8 +167,9 @@ class Pacer:
         if self._prices is None:
             return 0
         steps = min(int(self._prices.reckoning / _RECKONING_SHARE), _LONGEST_REST)
-        self._costs.skip(steps * samples // self._prices.sequences)
-        self._saved += _TRIAL_SHARE * samples * (1 + steps)
+        share = samples / self._prices.sequences  # the batch's other requests add theirs
+        self._costs.skip(int(steps * share))
+        self._saved += _TRIAL_SHARE * (1 + steps) * share
         if self.is_free:  # it has no reading to save up for
             self._saved = min(self._saved, _MOST_SAVED)
         return steps
@@ -174,3 +185,9 @@ class Pacer:
         for index in range(min(right + 1, known)):
             self._graded[grades[index]].learn(index < right, memory)
             self._ungraded.learn(index < right, memory)
+
+
+def _paying_length(terms: Terms, most: int, reading: float, remaining: int) -> int:
+    length, rate = terms.best((), most)
+    gain = (1 - 1 / rate - _CLEARLY) * min(remaining, _HORIZON)
+    return length if not reading or gain > reading else 0

@@ -42,12 +42,14 @@ class Speculation:
     def drafts(self, lanes: list[tuple[Continuation, Feed]]) -> Generator[list[Feed], None, Round]:
         scheduler, pacer = self._scheduler, self._pacer
         scheduler.drafting, started = True, scheduler.clock()
-        waits = self._waits_for_baseline(len(lanes))
+        # The latest step that was timed may have come before other jobs did.
+        sequences = max(scheduler.costs.sequences, len(lanes) + scheduler.jobs - 1)
+        waits = self._waits_for_baseline(sequences)
         begun = []
         for continuation, feed in lanes:
             sample = self._samples.get(continuation) or self._new_sample(continuation, feed)
             self._review(sample)
-            if not waits and self._begins(sample, len(lanes)):
+            if not waits and self._begins(sample, sequences):
                 begun.append(sample)
 
         paused = None  # from then on, the time counts as that of the drafter's steps
@@ -77,8 +79,8 @@ class Speculation:
         self._samples[continuation] = _Sample(Draft(continuation, self._prompt, feed), drafter)
         return self._samples[continuation]
 
-    def _waits_for_baseline(self, samples: int) -> bool:
-        is_known = self._fixed or self._pacer.has_baseline(samples)
+    def _waits_for_baseline(self, sequences: int) -> bool:
+        is_known = self._fixed or self._scheduler.costs.knows(sequences)
         self._waits = 0 if is_known else self._waits + 1
         return 0 < self._waits <= _MOST_WAITS
 
@@ -93,7 +95,7 @@ class Speculation:
                 self._pacer.settle(draft.terms, draft.grades, right, known, sample.fed)
             draft.guesses, draft.grades = [], []
 
-    def _begins(self, sample: _Sample, samples: int) -> bool:
+    def _begins(self, sample: _Sample, sequences: int) -> bool:
         draft, pacer = sample.draft, self._pacer
         feed, remaining = draft.feed, self._limit - draft.continuation.length
         read, repeated = len(feed.sequence.tokens), len(feed.tokens) - 1
@@ -108,11 +110,16 @@ class Speculation:
             return False
         if self._fixed:
             return True
-        draft.terms = pacer.terms(samples, repeated if self.is_recurrent else None)
+        draft.terms = pacer.terms(sequences, repeated if self.is_recurrent else None)
         if draft.terms is None:
             return False
+        if pacer.is_free:
+            return True
         remaining = min(remaining, self._context - visible)
-        return pacer.is_free or pacer.allows(draft.terms, draft.most, unread, remaining)
+        planned = pacer.plan(draft.terms, draft.most, unread, remaining)
+        if sequences > 1:
+            draft.most = planned
+        return planned > 0
 
     def _worth_checking(self, sample: _Sample) -> list[int]:
         draft = sample.draft
