@@ -12,6 +12,7 @@ import pytest
 
 import dunnock
 from dunnock import plan
+from dunnock.loading.packs import facts_of, info_of
 from dunnock.options import resolve
 from support.commands import dunnock_command
 from support.drafting import counts
@@ -49,6 +50,12 @@ def test_a_models_own_beams_do_not_give_way_as_the_text_would_change():
     with pytest.raises(dunnock.DunnockError, match=r"8 beams by default.*set beams to 1"):
         resolve({"draft": "lookup"}, {"beams": 8})
     assert resolve({"draft": "lookup", "temperature": 0}, {"beams": 8}).beams == 1
+
+
+def test_a_pack_cannot_name_a_draft(tiny):
+    facts = facts_of(tiny.info)
+    assert info_of(facts, 8)
+    assert info_of(facts | {"defaults": {"draft": "another/model"}}, 8) is None
 
 
 class Reversed:

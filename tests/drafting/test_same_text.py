@@ -192,6 +192,16 @@ def test_others_decode_while_a_drafter_reads_a_long_prompt(tiny_folder):
     assert "".join(order).lstrip("m") == "dm" * 5
 
 
+def test_a_draft_does_not_wait_for_an_earlier_request_that_fills_each_step(tiny_folder):
+    model = load(tiny_folder)
+    model._speaker.scheduler.chunk_tokens = CONTEXT // 2
+    cropping = model.submit(random_ids(CONTEXT - 3), max_tokens=200, overflow="crop")
+    steps = recorded_steps(model)
+    completion = model.generate("a", max_tokens=41, draft=model, draft_tokens=3)
+    cropping.cancel()
+    assert (completion.timing.accepted, len(steps)) == (30, 11)
+
+
 @pytest.mark.parametrize("hybrid", [None, False, True])
 def test_a_small_cache_changes_no_text(tiny_folder, pairs, hybrid):
     large, draft = pairs[

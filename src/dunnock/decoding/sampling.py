@@ -31,7 +31,7 @@ class Sampling(Decoding):
             from dunnock.decoding.drafting import speculation
 
             self._speculation = speculation.Speculation(speaker, task, self._limit)
-        # A wrong draft costs a recurrent model its reading, so it gets none that is not paced.
+        # After a wrong draft a recurrent model reads again, which only a pacer can weigh.
         self._forces = bool(task.constraint) and not task.doses and not scheduler.slots.slot_bytes
         shared, each = self._worst_case_pages(forks=samples > 1)
         if task.doses:  # a sample may come to have a cache that is all its own
@@ -70,10 +70,10 @@ class Sampling(Decoding):
             yield [prompt := self._prompt_feed(lease)]
             self._begin_decoding()
 
-        # Up to this length, all that a sample needs next is its last token.
         speculation, rest = self._speculation, 0
         rereads = speculation and speculation.is_recurrent
         is_plain = not (self._task.constraint or self._task.doses or rereads)
+        # Up to this length, all that a sample needs next is its last token.
         plain_length = self._window.context if is_plain else 0
         while lanes := self._fill_lanes(lease, prompt):
             feeds = [feed for _, feed in lanes]

@@ -350,9 +350,12 @@ class Scheduler:
             for feed in running.feeds:
                 tokens, wanted, sequence = feed.tokens, feed.wanted, feed.sequence
                 if len(tokens) != 1:  # a single token always goes, so decoding never stalls
-                    if not tokens or budget <= 0:
+                    # A draft is decoding too, so it may overdraw the budget by as much again.
+                    is_draft = sequence.mark is not None
+                    if not tokens or budget <= -self.chunk_tokens * is_draft:
                         continue
-                    tokens, wanted = self._next_chunk(feed, budget)
+                    if not is_draft:
+                        tokens, wanted = self._next_chunk(feed, budget)
                     budget -= len(tokens)
                 start = len(sequence.tokens)
                 if start + len(tokens) > len(sequence.pages) * PAGE_POSITIONS:

@@ -44,6 +44,8 @@ def info_of(facts: Mapping[str, Any], context: int) -> ModelInfo | None:
         defaults = checked_options(facts["defaults"])
     except DunnockError:
         return None
+    if "draft" in defaults:  # a file must not make Dunnock open, or download, another
+        return None
     fields: dict[str, Any] = {name: facts[name] for name in _TYPES} | {"defaults": defaults}
     return ModelInfo(context=context, **fields)
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from dunnock.decoding.continuation import Continuation
-from dunnock.decoding.drafting.pacing import Pacer, Terms
+from dunnock.decoding.drafting.pacing import Pacer
+from dunnock.decoding.drafting.terms import Terms
 from dunnock.engine import Feed
 
 

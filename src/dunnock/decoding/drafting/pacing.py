@@ -1,20 +1,15 @@
-"""How long a draft should be, from how often guesses were right and what steps have cost.
-
-Costs are counted in plain steps, each of which would give every sequence of the batch a token. The
-best draft gives the most tokens for its cost. If none beats a plain step, there is none.
-"""
+"""Learning a drafter's chances and costs, and deciding when it is worth running."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
+from dunnock.decoding.drafting.terms import Chance, Prices, Terms
 from dunnock.engine import StepCosts
 from dunnock.engine.costs import Curve
 
 LONGEST = 15  # guesses
 MOST_REPEATED = 16  # tokens that a recurrent model may have to read again before a draft
 
-_MARGIN = 0.02  # of a step; a smaller gain is lost in the errors of measurement
 _MEMORY, _FIRST_WEIGHT = 32, 4  # guesses that a chance rests on
 
 # Hopes, until steps have been measured: what a row adds, and a drafter's step beside the model's.
@@ -32,61 +27,6 @@ _TRIAL_SHARE, _MOST_SAVED = 0.02, 4.0
 _RECKONING_SHARE, _RECKONINGS, _LONGEST_REST = 0.01, 5, 128
 
 
-class _Chance:
-    """How often the latest guesses were right."""
-
-    __slots__ = ("value", "weight")
-
-    def __init__(self, value: float) -> None:
-        self.value, self.weight = value, _FIRST_WEIGHT
-
-    def learn(self, right: bool, memory: int) -> None:
-        self.weight = min(self.weight + 1, memory)
-        self.value += (right - self.value) / self.weight
-
-
-class _Prices(NamedTuple):
-    sequences: int
-    reckoning: float  # the work in Python before a draft
-    checks: list[float]  # the model's step, by the further rows of each sequence
-    guess: float  # the drafter's step, if every sequence takes part
-    reading: float  # each token that the drafter has missed
-    guess_among: Callable[[int], float]  # its step, to each of so many that take part
-
-
-class Choice(NamedTuple):
-    length: int
-    rate: float  # tokens for each plain step's worth of time
-
-
-class Terms(NamedTuple):
-    """What one sample's next draft is reckoned by."""
-
-    graded: list[_Chance]
-    ungraded: _Chance
-    prices: _Prices
-    repeated: int | None  # rows that the step has anyway; None unless the model is recurrent
-
-    def best(self, grades: Sequence[int], most: int) -> Choice:
-        """Given the guesses so far, which are paid for. More can be made, up to `most` in all."""
-        graded, ungraded, prices, repeated = self
-        checks, guess, made, first = prices.checks, prices.guess, len(grades), repeated or 0
-        fixed = 1 - checks[first] + prices.reckoning + _MARGIN
-        length, rate = 0, 1 / (1 + guess * made)
-        tokens = all_right = 1.0
-        for count in range(1, most + 1):
-            all_right *= (graded[grades[count - 1]] if count <= made else ungraded).value
-            tokens += all_right
-            cost = fixed + checks[first + count] + guess * (count if count > made else made)
-            if repeated is not None:  # after a wrong guess, it reads the right ones again
-                cost += (1 - all_right) * (checks[first + min(round(tokens), count)] - 1)
-            if tokens > rate * cost:
-                length, rate = count, tokens / cost
-            elif all_right < _MARGIN:
-                break
-        return Choice(length, rate)
-
-
 class Pacer:
     """All requests that use one drafter share one, so a short request starts from what is known."""
 
@@ -96,13 +36,13 @@ class Pacer:
         """`chances` are by grade, until some are measured. A drafter with no costs is free."""
         self.is_free = drafters_costs is None
         self._costs, self._drafters_costs = costs, drafters_costs or StepCosts()
-        self._graded = [_Chance(each) for each in chances]
-        self._ungraded = _Chance(sum(chances) / len(chances))
-        self._saved = _MOST_SAVED
+        self._graded = [Chance(each, _FIRST_WEIGHT) for each in chances]
+        self._ungraded = Chance(sum(chances) / len(chances), _FIRST_WEIGHT)
+        self._saved = _MOST_SAVED  # in plain steps
         self._last_guessed = costs.steps
         self._reckonings = deque([0.0], _RECKONINGS)  # seconds
         self._volunteers, self._earlier_volunteers, self._counted_at = 0, 0, -1
-        self._prices: _Prices | None = None
+        self._prices: Prices | None = None
         self._priced = (0, 0, 0, 0)
 
     def terms(self, sequences: int, repeated: int | None) -> Terms | None:
@@ -116,7 +56,7 @@ class Pacer:
             self._priced, self._prices = now, self._new_prices(sequences)
         return self._prices and Terms(self._graded, self._ungraded, self._prices, repeated)
 
-    def _new_prices(self, sequences: int) -> _Prices | None:
+    def _new_prices(self, sequences: int) -> Prices | None:
         if (model := self._costs.curve(_ROW)) is None:
             return None
         plain = model(sequences)
@@ -130,7 +70,7 @@ class Pacer:
             return 0 if is_free else drafter(company) / company * sequences / plain
 
         guess, reading = guess_among(sequences), guess_among(_HORIZON)
-        return _Prices(sequences, reckoning, checks, guess, reading, guess_among)
+        return Prices(sequences, reckoning, checks, guess, reading, guess_among)
 
     def plan(self, terms: Terms, most: int, unread: int, remaining: int) -> int:
         """How many guesses a drafter should set out to make, with `remaining` tokens to come."""
