@@ -12,7 +12,7 @@ from dunnock.loading.finding import find, locate_weights
 from dunnock.loading.runtime import checked_runtime
 from dunnock.loading.source import checked_source
 from support.drafting import assert_nothing_is_held, counts, guest_of, save_blurred
-from support.models import random_ids
+from support.models import random_ids, save_random
 from support.recurrent import recurrent_plan, running
 from support.steps import recorded_steps
 
@@ -64,6 +64,8 @@ def load(folder, context=CONTEXT, two_way=False, **runtime):
 def pairs(tiny_folder, tmp_path_factory):
     """Models, each with a drafter that is right only some of the time."""
     blurred = save_blurred(tiny_folder, tmp_path_factory.mktemp("blurred"), 0.1)
+    # With so many rows, a 4-bit head rescores an allowed token only if it is told the constraint.
+    save_random(wide := tmp_path_factory.mktemp("wide"), vocab_size=1500)
     plain = load(tiny_folder)
     recurrent, hybrid = (running(plain, recurrent_plan(n), CONTEXT, threads=1) for n in (0, 1))
     found = {
@@ -72,7 +74,7 @@ def pairs(tiny_folder, tmp_path_factory):
         "a path": (plain, blurred),
         "a shorter context": (plain, load(blurred, 24)),
         "a recurrent drafter": (plain, hybrid),
-        "4 bits": (load(tiny_folder, bits=4), plain),
+        "4 bits": (load(wide, bits=4), load(wide)),
         "two-way": (load(tiny_folder, two_way=True), load(blurred, two_way=True)),
         "recurrent, by lookup": (recurrent, "lookup"),
         "recurrent, by another": (recurrent, hybrid),
