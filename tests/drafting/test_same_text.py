@@ -65,7 +65,7 @@ def pairs(tiny_folder, tmp_path_factory):
     """Models, each with a drafter that is right only some of the time."""
     blurred = save_blurred(tiny_folder, tmp_path_factory.mktemp("blurred"), 0.1)
     # With so many rows, a 4-bit head rescores an allowed token only if it is told the constraint.
-    save_random(wide := tmp_path_factory.mktemp("wide"), vocab_size=1500)
+    save_random(wide := tmp_path_factory.mktemp("wide"), vocab_size=8192)
     plain = load(tiny_folder)
     recurrent, hybrid = (running(plain, recurrent_plan(n), CONTEXT, threads=1) for n in (0, 1))
     found = {
@@ -80,6 +80,7 @@ def pairs(tiny_folder, tmp_path_factory):
         "recurrent, by another": (recurrent, hybrid),
         "hybrid, by itself": (hybrid, running(plain, recurrent_plan(True), 20, bits=8, threads=1)),
     }
+    assert found["4 bits"][0]._speaker.scheduler.rescores
     return {
         name: (model, str(draft) if draft is blurred else draft)
         for name, (model, draft) in found.items()
