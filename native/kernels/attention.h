@@ -50,9 +50,8 @@ class BlockCursor {
                      2),
         end_page_(end_page) {
     start_segment(first_page);
+    for (int i = 0; i < kTilePages; ++i) next_block();  // these are read at once
     move_on();
-    for (lookahead_.advance = 64; lookahead_.address < blocks_end_;)
-      lookahead_.fetch<Level::second>();
     lookahead_.advance = 64 / divide_up(work.count, kQueriesAtOnce);  // the tiles share the task
   }
 

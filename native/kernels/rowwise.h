@@ -61,7 +61,12 @@ inline void normalise(const Norm& norm, const float* input, float* output, int g
       return sum;
     };
     fold_each(batch, factors, squares, kAdd);
-    for (float& factor : factors) factor = 1.0f / __builtin_sqrtf(factor / size + norm.epsilon);
+    const auto factor_of = [&](float sum) { return 1 / __builtin_sqrtf(sum / size + norm.epsilon); };
+    if (batch == 1) {
+      factors[0] = factor_of(factors[0]);  // a vector would wait for that store to land
+    } else {
+      for (float& factor : factors) factor = factor_of(factor);
+    }
     for (int group = 0; group < batch; ++group, input += size, output += size) {
       const float mean = means[group], factor = factors[group];
       for_each_vector(size, [&](int i, int count) DUNNOCK_INLINE_LAMBDA {
@@ -98,24 +103,30 @@ inline void softmax(const float* input, float* output, int size, int groups) {
   }
 }
 
-// Plain loops: nothing is summed across lanes, so the compiler's vectors give the same bits.
-template <int kStride>
-DUNNOCK_INLINE void turn_pairs(const Rope& rope, const float* input, float* output, int partner) {
-  const float *cos = rope.cos, *sin = rope.sin;
-  for (int pair = 0, pairs = rope.pairs; pair < pairs; ++pair) {
-    const float a = input[pair * kStride], b = input[pair * kStride + partner];
-    output[pair * kStride] = a * cos[pair] - b * sin[pair];
-    output[pair * kStride + partner] = a * sin[pair] + b * cos[pair];
-  }
+DUNNOCK_INLINE void turn_halves(const Rope& rope, const float* input, float* output) {
+  const int pairs = rope.pairs;
+  for_each_vector(pairs, [&](int i, int count) DUNNOCK_INLINE_LAMBDA {
+    const Floats a = load(input + i, count), b = load(input + pairs + i, count);
+    const Floats cos = load(rope.cos + i, count), sin = load(rope.sin + i, count);
+    store(output + i, a * cos - b * sin, count);
+    store(output + pairs + i, a * sin + b * cos, count);
+  });
+}
+
+DUNNOCK_INLINE void turn_neighbours(const Rope& rope, const float* input, float* output) {
+  const Floats signs = (lane_numbers() & 1) != 0 ? splat(1.0f) : splat(-1.0f);
+  for_each_vector(2 * rope.pairs, [&](int i, int count) DUNNOCK_INLINE_LAMBDA {
+    const auto each_twice = [&](const float* angles) DUNNOCK_INLINE_LAMBDA {
+      return shuffle(load(angles + i / 2, count / 2), lane_numbers() >> 1);
+    };
+    const Floats own = load(input + i, count), partners = swap_lanes<1>(own) * signs;
+    store(output + i, own * each_twice(rope.cos) + partners * each_twice(rope.sin), count);
+  });
 }
 
 inline void rope(const Rope& rope, const float* input, float* output, int heads) {
   for (int head = 0; head < heads; ++head, input += rope.size, output += rope.size) {
-    if (rope.adjacent) {
-      turn_pairs<2>(rope, input, output, 1);
-    } else {
-      turn_pairs<1>(rope, input, output, rope.pairs);
-    }
+    rope.adjacent ? turn_neighbours(rope, input, output) : turn_halves(rope, input, output);
     for (int i = 2 * rope.pairs; i < rope.size; ++i) output[i] = input[i];
   }
 }
