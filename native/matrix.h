@@ -25,8 +25,9 @@ class Matrix {
     std::vector<int> columns;
   };
 
-  // Zeros, until `pack` fills it.
-  Matrix(const Kernels& kernels, Arena& arena, Format format, int rows, int columns, Kept kept);
+  // Zeros, until `pack` fills it. Only bfloat16 can be `compact`: see kernels/compact.h.
+  Matrix(const Kernels& kernels, Arena& arena, Format format, int rows, int columns, Kept kept,
+         bool compact);
 
   // Fills `count` rows from `first_row`, a multiple of kWidestPanel. `scales` is for integers only.
   // Different rows may be packed from different threads.
@@ -39,11 +40,14 @@ class Matrix {
 
   // Of a product's input, which is rounded if the matrix holds integers.
   int input_width() const;
+  // Floats of scratch space that a product needs.
+  size_t product_scratch() const;
   // A Product whose matrix fields are filled in.
   Product product() const;
 
   const Kernels& kernels() const { return kernels_; }
   Format format() const { return format_; }
+  bool compact() const { return compact_; }
   int rows() const { return rows_; }
   int columns() const { return columns_; }
   int panels() const { return panels_; }
@@ -51,12 +55,17 @@ class Matrix {
   size_t bytes() const { return panels_ * panel_bytes_; }
 
  private:
+  size_t expanded_bytes() const;
+  void pack_compact(int panel, const void* source, int count, Block& plain);
+
   const Kernels& kernels_;
   Format format_;
   int rows_, columns_, panels_;
   size_t panel_bytes_;
   Kept kept_;
   Block data_;
+  bool compact_;
+  std::vector<Block> plain_panels_;  // of a compact matrix: those that would not shrink
 };
 
 }  // namespace dunnock

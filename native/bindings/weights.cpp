@@ -85,12 +85,12 @@ void bind_weights(nb::module_& module, nb::class_<Isa>& isa) {
       .def(
           "__init__",
           [](Matrix* self, Runner& runner, Format format, int rows, int columns,
-             std::shared_ptr<Matrix> kept, std::vector<int> kept_columns) {
+             std::shared_ptr<Matrix> kept, std::vector<int> kept_columns, bool compact) {
             new (self) Matrix(runner.kernels(), runner.arena(), format, rows, columns,
-                              {std::move(kept), std::move(kept_columns)});
+                              {std::move(kept), std::move(kept_columns)}, compact);
           },
           "runner"_a, "format"_a, "rows"_a, "columns"_a, "kept"_a = nb::none(),
-          "kept_columns"_a = std::vector<int>())
+          "kept_columns"_a = std::vector<int>(), "compact"_a = false)
       .def("pack", pack, "first_row"_a, "rows"_a.noconvert(), "scales"_a = nb::none())
       .def_prop_ro("nbytes", &Matrix::bytes);
 

@@ -55,9 +55,11 @@ struct Bfloat16Codec : FloatCodec<uint16_t> {
   static DUNNOCK_INLINE Floats widen(const void* source) {
     return (Floats)(__builtin_convertvector(read<Halves>(source), Bits) << 16);
   }
-  static DUNNOCK_INLINE Floats load_half(const char* step, int half, int) {
-    const Bits words = read<Bits>(step);
+  static DUNNOCK_INLINE Floats half_of(Bits words, int half) {
     return (Floats)(half == 0 ? words << 16 : words & 0xffff0000u);
+  }
+  static DUNNOCK_INLINE Floats load_half(const char* step, int half, int) {
+    return half_of(read<Bits>(step), half);
   }
 };
 

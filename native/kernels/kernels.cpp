@@ -3,6 +3,7 @@
 #include "kernels/kernels.h"
 
 #include "kernels/attention.h"
+#include "kernels/compact.h"
 #include "kernels/elementwise.h"
 #include "kernels/linear.h"
 #include "kernels/matmul.h"
@@ -22,6 +23,9 @@ constinit const Kernels kKernels = {
     .panel_bytes = panel_bytes,
     .pack_panel = pack_panel,
     .unpack_row = unpack_row,
+    .compact_bytes = compact_bytes,
+    .compact_panel = compact_panel,
+    .expand_panel = expand_panel,
     .round_weights = round_weights,
     .round_activations = round_activations,
     .rounded_floats = rounded_floats,

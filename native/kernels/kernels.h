@@ -15,6 +15,7 @@ constexpr int kRotationBlock = 64;  // inputs that one Hadamard matrix mixes
 constexpr int kGroup = 32;          // inputs that share a multiplier
 constexpr int kStreams = 4;         // panels in a Product
 constexpr int kWidestPanel = 32;    // every instruction set's panel width divides this
+constexpr int kQuadColumns = 4;     // a compact matrix has a multiple of this many
 constexpr int kMostQueries = 12;    // queries in an Attention
 constexpr int kSegment = 256;       // positions that share a softmax, before all are merged
 
@@ -65,6 +66,8 @@ struct MatMul {
 // Memory serves several distant streams a fifth faster than one, hence the spacing.
 struct Product {
   Format format;
+  bool compact;        // bfloat16, as in compact.h
+  char* scratch;       // if so, room for kStreams plain panels
   const char* panels;  // the matrix's first panel
   size_t panel_bytes;
   int columns;
@@ -145,6 +148,12 @@ struct Kernels {
                      char* panel);
   // Of a float format, or int8. `output` has room for whole rotation blocks.
   void (*unpack_row)(Format, const char* panel, int row, int columns, float* output);
+
+  // Between plain and compact panels of bfloat16. If `compact_panel` fails, the caller keeps the
+  // plain one, and writes its address at `panel`.
+  size_t (*compact_bytes)(int columns);
+  bool (*compact_panel)(const char* plain, int rows, int columns, char* panel);
+  void (*expand_panel)(const char* panel, int columns, char* plain);
 
   // Both round a row to integers, after rotating it unless it is for a ternary
   // matrix. `scratch` has room for whole rotation blocks. Weights come from a float format and

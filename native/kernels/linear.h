@@ -1,6 +1,7 @@
 // Products with packed weights.
 #pragma once
 
+#include "kernels/compact.h"
 #include "kernels/integers.h"
 #include "kernels/tile.h"
 
@@ -46,20 +47,35 @@ struct TileView {
   }
 };
 
+constexpr size_t expanded_bytes(int columns) { return size_t(columns) * Bfloat16Codec::kStepBytes; }
+
 // Sums run over fixed blocks of columns, and then the blocks are added. In one long sum, every
 // term after a huge one would be rounded coarsely, which doubles the error in GPT-2's logits.
-template <class Codec, int kPanels, int kRows>
+template <class Codec, int kPanels, int kRows, bool kCompact>
 __attribute__((noinline)) void multiply_floats(const Product& product, int panel, int first_row,
                                                Lookahead& lookahead) {
   constexpr int kBlock = 128;
   const TileView view(product, panel, first_row);
+  Expander expanders[kPanels];
+  DUNNOCK_UNROLL
+  for (int each = 0; each < kPanels; ++each) {
+    if (kCompact) expanders[each] = Expander(view.weights + each * view.panel_stride, view.columns);
+  }
+  // Otherwise a compact matrix's panels wait in the scratch space, expanded.
+  const char* weights = product.compact ? product.scratch : view.weights;
+  const size_t panel_stride = product.compact ? expanded_bytes(view.columns) : view.panel_stride;
+
   Tile<Codec, kPanels, kRows> tile;
   float totals[kRows][2 * kPanels][kLanes] = {};
   for (int start = 0; start < view.columns; start += kBlock) {
+    const int end = smaller(start + kBlock, view.columns);
     tile.for_each([](int, int, Floats& sum) { sum = Floats{}; });
-    tile.accumulate(view.weights + size_t(start) * Codec::kStepBytes, view.panel_stride,
-                    Codec::kStepBytes, view.input + start, view.input_stride,
-                    smaller(kBlock, view.columns - start), lookahead);
+    if constexpr (kCompact) {
+      accumulate_compact(tile, expanders, view.input, view.input_stride, start, end, lookahead);
+    } else {
+      tile.accumulate(weights + size_t(start) * Codec::kStepBytes, panel_stride, Codec::kStepBytes,
+                      view.input + start, view.input_stride, end - start, lookahead);
+    }
     tile.for_each([&](int row, int vector, Floats sum) {
       store(totals[row][vector], load(totals[row][vector]) + sum);
     });
@@ -148,11 +164,17 @@ __attribute__((noinline)) void multiply_groups(const Product& product, int panel
   });
 }
 
+// `alone` says that no other tile passes over these panels.
 template <class Codec, int kPanels, int kRows>
-DUNNOCK_INLINE void multiply_tile(const Product& product, int panel, int row,
+DUNNOCK_INLINE void multiply_tile(const Product& product, int panel, int row, bool alone,
                                   Lookahead& lookahead) {
   if constexpr (!kIsInteger<Codec>) {
-    multiply_floats<Codec, kPanels, kRows>(product, panel, row, lookahead);
+    if constexpr (__is_same(Codec, Bfloat16Codec)) {
+      if (product.compact && alone) {
+        return multiply_floats<Codec, kPanels, kRows, true>(product, panel, row, lookahead);
+      }
+    }
+    multiply_floats<Codec, kPanels, kRows, false>(product, panel, row, lookahead);
   } else if constexpr (Codec::kInGroups) {
     multiply_groups<Codec, kPanels, kRows>(product, panel, row, lookahead);
   } else {
@@ -165,16 +187,19 @@ DUNNOCK_INLINE void multiply_tile(const Product& product, int panel, int row,
 // Spare streams stay within the same panels, as whatever lies beyond is another thread's.
 DUNNOCK_INLINE Lookahead lookahead_for(const Product& product, int panels, int tiles,
                                        bool single_pass) {
+  const size_t near = product.compact ? quads_offset(product.columns) + 1536 : 512;
+  // Tiles count the bytes that they read, which are more than the matrix holds once it is expanded.
+  const int pace = product.compact && tiles > 1 ? Lookahead::kBytes * 3 / 4 : Lookahead::kBytes;
   Lookahead lookahead;
   lookahead.address = reinterpret_cast<uintptr_t>(product.panels) +
                       product.first_panel * product.panel_bytes +
-                      (single_pass ? 512 : product.panel_bytes);
+                      (single_pass ? near : product.panel_bytes);
   DUNNOCK_UNROLL
   for (int stream = 0; stream < kStreams; ++stream) {
     lookahead.offsets[stream] =
         stream % panels * product.spacing * product.panel_bytes + stream / panels * 64;
   }
-  lookahead.advance = divide_up(Lookahead::kBytes, tiles * panels);
+  lookahead.advance = divide_up(pace, tiles * panels);
   return lookahead;
 }
 
@@ -184,7 +209,7 @@ DUNNOCK_INLINE void multiply_one_row(const Product& product) {
   static_assert(panels_beside(1) == kStreams);
   with_constant<kStreams>(product.panel_count, [&]<int kPanels>(Constant<kPanels>) {
     Lookahead lookahead = lookahead_for(product, kPanels, 1, true);
-    multiply_tile<Codec, kPanels, 1>(product, product.first_panel, 0, lookahead);
+    multiply_tile<Codec, kPanels, 1>(product, product.first_panel, 0, true, lookahead);
   });
 }
 
@@ -202,11 +227,16 @@ void multiply_rows(const Product& product) {
   for (int done = 0; done < product.panel_count; done += panels_at_once) {
     const int panels = smaller(panels_at_once, product.panel_count - done);
     const int first_panel = product.first_panel + done * product.spacing;
+    // Expanding once costs a prefill half of what expanding in every tile does.
+    for (int each = 0; product.compact && tiles > 1 && each < panels; ++each) {
+      expand_panel(product.panels + (first_panel + each * product.spacing) * product.panel_bytes,
+                   product.columns, product.scratch + each * expanded_bytes(product.columns));
+    }
     for (int tile = 0, row = 0; tile < tiles; ++tile) {
       const int rows = tiles == 1 ? product.rows : divide_up(product.rows - row, tiles - tile);
       with_constant<kMostRows>(rows, [&]<int kRows>(Constant<kRows>) {
         with_constant<panels_beside(kRows)>(panels, [&]<int kPanels>(Constant<kPanels>) {
-          multiply_tile<Codec, kPanels, kRows>(product, first_panel, row, lookahead);
+          multiply_tile<Codec, kPanels, kRows>(product, first_panel, row, tiles == 1, lookahead);
         });
       });
       row += rows;

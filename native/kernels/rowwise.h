@@ -61,7 +61,9 @@ inline void normalise(const Norm& norm, const float* input, float* output, int g
       return sum;
     };
     fold_each(batch, factors, squares, kAdd);
-    const auto factor_of = [&](float sum) { return 1 / __builtin_sqrtf(sum / size + norm.epsilon); };
+    const auto factor_of = [&](float sum) {
+      return 1 / __builtin_sqrtf(sum / size + norm.epsilon);
+    };
     if (batch == 1) {
       factors[0] = factor_of(factors[0]);  // a vector would wait for that store to land
     } else {

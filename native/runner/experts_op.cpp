@@ -25,7 +25,9 @@ class Experts : public BatchOp {
         output_stride_(round_up(matrices_[0]->rows(), kWidestPanel)) {}
 
   Needs needs() const override {
-    Needs needs = {inputs_, {output_}, kBlockRows * (input_stride_ + output_stride_)};
+    size_t for_product = 0;
+    for (const auto& each : matrices_) for_product = std::max(for_product, each->product_scratch());
+    Needs needs = {inputs_, {output_}, kBlockRows * (input_stride_ + output_stride_) + for_product};
     needs.reads.push_back(choices_);
     if (biases_) needs.reads.push_back(*biases_);
     return needs;
@@ -87,6 +89,7 @@ class Experts : public BatchOp {
     product.input_stride = input_stride_;
     product.output = scratch + kBlockRows * input_stride_;
     product.output_stride = output_stride_;
+    product.scratch = reinterpret_cast<char*>(product.output + kBlockRows * output_stride_);
     if (biases_) product.addend = step.at(*biases_, 0) + block[0].expert * output_stride_;
     for (size_t i = 0; i < block.size(); ++i) {
       const Slot input = inputs_[block[i].rank];

@@ -26,7 +26,7 @@ class Linear : public BatchOp {
         output_(output) {}
 
   Needs needs() const override {
-    Needs needs = {{input_}, {output_}};
+    Needs needs = {{input_}, {output_}, matrix_->product_scratch()};
     if (kept_input_) needs.reads.push_back(*kept_input_);
     if (bias_) needs.reads.push_back(*bias_);
     return needs;
@@ -47,16 +47,16 @@ class Linear : public BatchOp {
     const int threads = std::min(panels_, step.threads_for(work));
     if (threads == 1 && rows <= kLeastBlockRows) {
       // A tiny matrix takes no longer to multiply than the divisions below do.
-      return multiply(step, 0, panels_, divide_up(panels_, kStreams), kEveryStep, 0, rows);
+      return multiply(step, 0, panels_, divide_up(panels_, kStreams), kEveryStep, 0, rows, 0);
     }
     const int steps = PanelShare(panels_, 0, threads).spacing;
     const int block_rows = rows_per_block(rows);
     const int tasks_per_thread = steps * divide_up(rows, block_rows);
-    step.pool.run(threads, threads * tasks_per_thread, [&](int task, int) {
+    step.pool.run(threads, threads * tasks_per_thread, [&](int task, int thread) {
       const PanelShare share(panels_, task / tasks_per_thread, threads);
       const int own_task = task % tasks_per_thread, first_row = own_task / steps * block_rows;
       multiply(step, share.first + own_task % steps, share.end, steps, 1, first_row,
-               std::min(block_rows, rows - first_row));
+               std::min(block_rows, rows - first_row), thread);
     });
   }
 
@@ -64,11 +64,12 @@ class Linear : public BatchOp {
   static constexpr int kEveryStep = kLargestSize;
 
   // Up to `count` steps of the streams that start at `first`, `spacing` panels apart.
-  void multiply(Step& step, int first, int end, int spacing, int count, int first_row,
-                int rows) const {
+  void multiply(Step& step, int first, int end, int spacing, int count, int first_row, int rows,
+                int thread) const {
     const auto with = [&](Product product, Slot input, const std::optional<Slot>& addend) {
       product.spacing = spacing;
       product.rows = rows;
+      if (product.compact) product.scratch = reinterpret_cast<char*>(step.scratch[thread].data());
       product.input = step.at(input, first_row);
       product.input_stride = step.stride(input);
       product.output = step.at(output_, first_row);

@@ -117,6 +117,7 @@ class Matrix:
         columns: int,
         kept: Matrix | None = None,
         kept_columns: Sequence[int] = (),
+        compact: bool = False,
     ) -> None: ...
     def pack(
         self, first_row: int, rows: NDArray[np.uint8], scales: NDArray[np.float32] | None = None

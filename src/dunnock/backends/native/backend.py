@@ -26,7 +26,7 @@ class NativeBackend:
         self.runner = _native.Runner(self._isa, self.threads)
         self.run, self.run_noised = self.runner.run, self.runner.run_noised
         self.copy_page, self.copy_slot = self.runner.copy_page, self.runner.copy_slot
-        self._packed = Packed(self.runner, self.threads)
+        self._packed = Packed(self.runner, self._isa, self.threads)
 
     def compile(self, plan: Plan) -> _native.Program:
         self._packed.add(plan)

@@ -1,6 +1,7 @@
 """A plan's matrices into the kernels' panels or plain tables, a few rows at a time."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,11 @@ from dunnock.plan.weights import Int4Rows, format_name, in_whole_blocks
 
 _CHUNK_WEIGHTS = 1 << 20
 _MOST_COLUMNS = 1 << 17
+# bfloat16 is held in 12 bits (native/kernels/compact.h) only where memory is surely the limit:
+# with wide vectors to expand it, and in a model too large for the CPU's caches.
+_COMPACTING_SETS = ("avx",)
+_LEAST_WEIGHTS_TO_COMPACT = 32 << 20
+_LEAST_COMPACT_COLUMNS = 128
 
 _Fill = Callable[[int, int], None]
 
@@ -27,10 +33,11 @@ def format_of(matrix: Matrix) -> _native.Format:
 class Packed:
     """The native form of each matrix, for as long as any plan holds that matrix."""
 
-    def __init__(self, runner: _native.Runner, threads: int) -> None:
+    def __init__(self, runner: _native.Runner, isa: _native.Isa, threads: int) -> None:
         self.panels: MutableMapping[Matrix, _native.Matrix] = weakref.WeakKeyDictionary()
         self.tables: MutableMapping[Matrix, _native.Table] = weakref.WeakKeyDictionary()
         self._runner, self._threads = runner, threads
+        self._can_compact = isa.name.startswith(_COMPACTING_SETS)
 
     def add(self, plan: Plan) -> None:
         """Whatever it lacks. A lookup shares the form that a product or a second pass needs."""
@@ -52,7 +59,12 @@ class Packed:
                     f"This model has a matrix with {columns:,} inputs; the limit is "
                     f"{_MOST_COLUMNS:,}."
                 )
-        panels = {m: _new_panels(m, self._runner) for m in in_panels if m not in self.panels}
+        is_large = sum(math.prod(m.shape) for m in in_panels) >= _LEAST_WEIGHTS_TO_COMPACT
+        panels = {
+            m: _new_panels(m, self._runner, self._can_compact and is_large and _shrinks(m))
+            for m in in_panels
+            if m not in self.panels
+        }
         tables = {m: _new_table(m, self._runner) for m in in_tables if m not in self.tables}
         self._fill([(m, fill) for m, (_, fill) in (*panels.items(), *tables.items())])
         self.panels.update((matrix, packed) for matrix, (packed, _) in panels.items())
@@ -80,16 +92,28 @@ class Packed:
                 progress.reach(done)
 
 
+def _shrinks(matrix: Matrix) -> bool:
+    """Whether it is worth holding in 12 bits. Zeros do not fit in those, so a pruned one is not."""
+    rows, columns = matrix.shape
+    if format_name(matrix) != "bfloat16" or columns < _LEAST_COMPACT_COLUMNS or columns % 4:
+        return False
+    assert isinstance(matrix, Floats)
+    magnitudes = matrix.read(0, min(rows, 4)).view(np.uint16) << 1
+    return bool(np.count_nonzero(magnitudes) >= 0.99 * magnitudes.size)
+
+
 def _new_table(matrix: Floats, runner: _native.Runner) -> tuple[_native.Table, _Fill]:
     table = _native.Table(runner, format_of(matrix), *matrix.shape)
     return table, lambda start, stop: table.fill(start, matrix.read(start, stop).view(np.uint8))
 
 
-def _new_panels(matrix: Matrix, runner: _native.Runner) -> tuple[_native.Matrix, _Fill]:
+def _new_panels(
+    matrix: Matrix, runner: _native.Runner, compact: bool
+) -> tuple[_native.Matrix, _Fill]:
     """An empty native matrix, and a function that fills a range of its rows."""
     rows, columns = matrix.shape
     if isinstance(matrix, Floats):
-        floats = _native.Matrix(runner, format_of(matrix), rows, columns)
+        floats = _native.Matrix(runner, format_of(matrix), rows, columns, compact=compact)
         return floats, lambda start, stop: floats.pack(
             start, matrix.read(start, stop).view(np.uint8)
         )
