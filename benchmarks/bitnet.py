@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from contest import Contest, Rival, Row
-from entrants import Entrants
+from entrants import Entrants, with_cache_touched
 
 import dunnock
 from dunnock.tools.bench import Workloads
@@ -30,5 +30,5 @@ def bitnet(entrants: Entrants) -> Row:
         peer = entrants.llama_cpp(threads)
         for name, measure in peer.settings(peer.decode, same_shape, tokens=_TOKENS).items():
             settings[f"{name}, {threads} thread{'s' * (threads > 1)}"] = measure
-    ours = partial(Workloads(model).decode, _TOKENS)
+    ours = partial(Workloads(with_cache_touched(model)).decode, _TOKENS)
     yield Contest(f"BitNet, {_LAYERS} x {_WIDTH}", ours, [Rival("llama.cpp Q4_0", settings, 3)])

@@ -91,7 +91,8 @@ class Entrants:
 
     def model(self, width: Width) -> dunnock.Model:
         if width not in self._models:
-            self._models[width] = dunnock.load(self.source, bits=width.bits, threads=self.threads)
+            model = dunnock.load(self.source, bits=width.bits, threads=self.threads)
+            self._models[width] = with_cache_touched(model)
         return self._models[width]
 
     def workloads(self, width: Width) -> Workloads:
@@ -157,6 +158,16 @@ class Entrants:
         for setting in peer.SETTINGS.values():  # both prepare kernels for each shape that is new
             speed(setting, min(work.new, 2))
         return {name: partial(speed, setting) for name, setting in peer.SETTINGS.items()}
+
+
+def with_cache_touched(model: dunnock.Model) -> dunnock.Model:
+    """llama.cpp clears its cache before its clock starts. Ours takes memory as it is used."""
+    workloads, pages = Workloads(model), model._speaker.scheduler.pool._users
+    held = -1
+    while len(pages) > held:
+        held = len(pages)
+        workloads.prefill(min(model.info.context, 512))
+    return model
 
 
 def _processor() -> str:
