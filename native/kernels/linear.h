@@ -54,7 +54,7 @@ constexpr size_t expanded_bytes(int columns) { return size_t(columns) * Bfloat16
 template <class Codec, int kPanels, int kRows, bool kCompact>
 __attribute__((noinline)) void multiply_floats(const Product& product, int panel, int first_row,
                                                Lookahead& lookahead) {
-  constexpr int kBlock = 128;
+  constexpr int kBlock = 64;
   const TileView view(product, panel, first_row);
   Expander expanders[kPanels];
   DUNNOCK_UNROLL

@@ -1,5 +1,6 @@
 """SmolLM2 and GPT-2 themselves, against transformers in float32."""
 
+import copy
 import subprocess
 import sys
 
@@ -45,10 +46,12 @@ def test_logits_and_greedy_text(model, expected):
 
 def test_a_long_text(name, model, expected):
     """About one row in a hundred of GPT-2's is shifted as a whole by float32 rounding, which also
-    puts transformers up to 2.3e-3 from its own float64. A shift changes no probability."""
+    puts transformers up to 2.3e-3 from its own float64. A shift changes no probability, so those
+    are held to float64, whose own rounding does not depend on the CPU."""
     ids = model.tokenizer.encode(TEXT * 10)
     ours, theirs = torch.tensor(model.logits(ids)), torch.tensor(reference_logits(expected, ids))
-    assert (ours.log_softmax(-1) - theirs.log_softmax(-1)).abs().max() < 1e-3
+    exact = torch.tensor(reference_logits(copy.deepcopy(expected).double(), ids))
+    assert (ours.log_softmax(-1) - exact.log_softmax(-1)).abs().max() < 1e-3
     rows_apart = ((ours - theirs).abs().amax(-1) > 1e-3).float().mean()
     assert rows_apart <= (0.02 if name == needs.GPT2 else 0)
 
