@@ -1,6 +1,7 @@
 """Four bits for plans of any shape."""
 
 import dataclasses
+from concurrent.futures import Future, wait
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from dunnock.backends.native import NativeBackend
 from dunnock.backends.numpy import NumpyBackend
 from dunnock.loading.narrowing import _at_8_bits
 from dunnock.plan import ops, passes
-from dunnock.quantise import int4
+from dunnock.quantise import feedback, int4
 from dunnock.quantise.probing import probe
 from support.plans import fed, run, scan
 from support.stored import spelled_out, ternary
@@ -116,9 +117,9 @@ def test_a_matrix_whose_outputs_are_small_differences_stays_at_8_bits():
 def test_each_expert_learns_from_its_own_tokens(monkeypatch):
     seen = {}
 
-    def recording(source, moments, kept):
+    def recording(source, moments, *rest):
         seen[source] = moments
-        return rounded(source, moments, kept)
+        return rounded(source, moments, *rest)
 
     rounded = int4.rounded
     monkeypatch.setattr(int4, "rounded", recording)
@@ -129,6 +130,34 @@ def test_each_expert_learns_from_its_own_tokens(monkeypatch):
         own = inputs[choices == number]
         np.testing.assert_allclose(seen[source].sums[0], own.T @ own, atol=1e-3)
     assert [seen[source].tokens for source in UPS] == [256, 255, 1 + 8, 8]  # a few are borrowed
+
+
+def test_an_interrupt_does_not_wait_for_the_rest_of_a_large_matrix(monkeypatch):
+    """Ctrl-C comes during the first of the head's 11 chunks."""
+    events, chunks = [], []
+    rounded, round_rows, result = int4.rounded, feedback._round_rows, Future.result
+
+    def recording(source, moments, kept, abandoned):
+        events.append(abandoned)
+        return rounded(source, moments, kept, abandoned)
+
+    def held_up(*arguments):
+        chunks.append(arguments)
+        events[0].wait(5)
+        return round_rows(*arguments)
+
+    def interrupted(future, *_):
+        while not wait([future], 0.001).done:
+            if chunks:
+                raise KeyboardInterrupt
+        return result(future)
+
+    monkeypatch.setattr(int4, "rounded", recording)
+    monkeypatch.setattr(feedback, "_round_rows", held_up)
+    monkeypatch.setattr(Future, "result", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        at_4_bits(plan.head(plan.lookup(LARGE, plan.token()), LARGE))
+    assert len(chunks) == 1
 
 
 def test_neither_threads_nor_passes_change_the_result(monkeypatch):

@@ -1,5 +1,7 @@
 """One matrix at 4 bits. Each weight's rounding makes up for the errors of those before it."""
 
+import threading
+from concurrent.futures import CancelledError
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +30,13 @@ class Rounded(NamedTuple):
     signal: float  # of the outputs
 
 
-def rounded(source: Floats, moments: Moments, kept_columns: tuple[int, ...] = ()) -> Rounded:
+def rounded(
+    source: Floats,
+    moments: Moments,
+    kept_columns: tuple[int, ...] = (),
+    abandoned: threading.Event | None = None,
+) -> Rounded:
+    """A large head takes many seconds, on a thread that Ctrl-C reaches only through `abandoned`."""
     rows, columns = source.shape
     feedbacks = [moments.feedback(number) for number in range(len(moments.sections))]
     whole = Int4Rows(
@@ -40,6 +48,8 @@ def rounded(source: Floats, moments: Moments, kept_columns: tuple[int, ...] = ()
     error = signal = 0.0
     step = -(-rows // -(-rows // _MOST_ROWS))
     for start in range(0, rows, step):
+        if abandoned and abandoned.is_set():
+            raise CancelledError
         chunk = slice(start, min(start + step, rows))
         stored = source.read(chunk.start, chunk.stop)
         whole.kept[chunk] = stored[:, list(kept_columns)]

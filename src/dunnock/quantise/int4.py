@@ -1,6 +1,7 @@
 """Plans at 4 bits: the plan at 8, with each matrix that gains by it and bears it narrowed again."""
 
 import dataclasses
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -118,17 +119,22 @@ def _narrow_some(
         list(pool.map(_record, targets, map(moments.get, targets), [seen] * len(targets)))
         del outputs, seen  # before the next step makes as many again
 
+    abandoned = threading.Event()
+
     def narrow(target: _Target) -> Rounded:
-        return rounded(target.source, moments.pop(target), kept[target])
+        return rounded(target.source, moments.pop(target), kept[target], abandoned)
 
     # The largest go first, so that the threads end together.
     targets = sorted(targets, key=lambda target: -target.weights)
     results: dict[Matrix, Rounded] = {}
-    with Progress(description, sum(target.weights for target in targets)) as progress:
-        done = 0
-        for target, result in zip(targets, pool.map(narrow, targets), strict=True):
-            results[target.at_8_bits] = result
-            progress.reach(done := done + target.weights)
+    try:
+        with Progress(description, sum(target.weights for target in targets)) as progress:
+            done = 0
+            for target, result in zip(targets, pool.map(narrow, targets), strict=True):
+                results[target.at_8_bits] = result
+                progress.reach(done := done + target.weights)
+    finally:
+        abandoned.set()
     return results
 
 
