@@ -160,6 +160,7 @@ def test_a_great_cost_is_said_at_every_load(tiny_copy, tmp_path, calibrations, c
     for _ in range(2):
         load(tiny_copy)
     assert caplog.text.count("far more than usual") == 2
+    assert "see with `dunnock check` whether 8 bits do better" in caplog.text
     assert main(["pack", str(tiny_copy), "--tokenizer", "bytes", "--bits", "4", "-o", pack]) == 0
     caplog.clear()
     assert f"{dunnock.load(pack).info.mean_kl:.2g} nats" in caplog.text

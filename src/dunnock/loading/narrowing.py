@@ -46,8 +46,8 @@ def _say_what_is_unusual(found: Found) -> None:
     if (mean_kl := found.identity.info.mean_kl or 0) > _UNUSUAL_KL:
         notice(
             "4 bits cost this model far more than usual: on its own text, the mean KL divergence "
-            f"is {mean_kl:.2g} nats, where under 0.1 is usual. Use 8 bits, or the weights as "
-            "stored."
+            f"is {mean_kl:.2g} nats, where under 0.1 is usual. Use the weights as stored, or "
+            "see with `dunnock check` whether 8 bits do better."
         )
     matrices = (each for value in found.body.nested_values for each in matrices_of(value.op))
     if not any(isinstance(each, Int4) for each in matrices):
