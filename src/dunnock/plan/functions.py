@@ -24,6 +24,11 @@ def _gelu(x: Array) -> Array:
     return result
 
 
+def _to_int(x: Array) -> Array:
+    """What does not fit becomes an integer that no table accepts. Arm's cast makes NaN 0."""
+    return np.where(np.abs(x) < 2**31, x, -(2**31)).astype(np.int32)
+
+
 def _as_number(test: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
     return lambda a, b: test(a, b).astype(np.result_type(a, b))
 
@@ -52,7 +57,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "where": _where,
     "copy": np.copy,
     "to_float": lambda x: x.astype(np.float32),
-    "to_int": lambda x: x.astype(np.int32),
+    "to_int": _to_int,
     "abs": np.abs,
     "round": np.rint,
     "floor": np.floor,
