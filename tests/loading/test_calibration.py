@@ -167,6 +167,22 @@ def test_a_great_cost_is_said_at_every_load(tiny_copy, tmp_path, calibrations, c
     assert len(calibrations) == 2
 
 
+@pytest.mark.parametrize("backend", ["native", "numpy"])
+def test_a_great_cost_of_8_bits_is_said_too(tiny_copy, caplog, backend):
+    def shift_a_channel(tensors):
+        """The model is the same, but one input of its MLP is huge."""
+        tensors["model.layers.0.post_attention_layernorm.weight"][3] *= 4096
+        for name in ("gate", "up"):
+            tensors[f"model.layers.0.mlp.{name}_proj.weight"][:, 3] /= 4096
+
+    dunnock.load(tiny_copy, "bytes", bits=8, backend=backend)
+    assert "usual" not in caplog.text
+    models.edit_tensors(tiny_copy, shift_a_channel)
+    narrow = dunnock.load(tiny_copy, "bytes", bits=8, backend=backend)
+    assert "8 bits cost this model far more than usual" in caplog.text
+    assert mean_kl(dunnock.load(tiny_copy, "bytes").logits(IDS), narrow.logits(IDS)) > 0.1
+
+
 def test_a_pack_tells_its_width_and_keeps_it(tiny_folder, tmp_path, capsys):
     wide, narrow = str(tmp_path / "wide"), str(tmp_path / "narrow")
     assert main(["pack", str(tiny_folder), "--tokenizer", "bytes", "-o", wide]) == 0

@@ -58,8 +58,9 @@ def test_logits_on_the_numpy_back_end(case):
     np.testing.assert_allclose(logits, case.logits, rtol=0, atol=case.tolerance)
 
 
-def test_8_bits_stay_close(case):
+def test_8_bits_stay_close(case, caplog):
     assert mean_kl(case.logits, case.run(case.load(bits=8))) < 0.004
+    assert "more than usual" not in caplog.text
 
 
 def test_greedy_text(case):

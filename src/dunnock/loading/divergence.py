@@ -27,12 +27,17 @@ def divergence(exact: Speaker, narrow: Speaker, texts: Sequence[Text]) -> Diverg
             # Nothing reads the predictions within a two-way prompt, which may be untrained.
             read = slice(max(two_way - 1, 0), None), slice(exact.vocabulary)
             both = (logits_of(each, ids, two_way)[read] for each in (exact, narrow))
-            for rows in zip(*both, strict=True):
-                p, q = map(_log_softmax, rows)
-                divergences.append(float((np.exp(p) * (p - q)).sum()))
-                agreements.append(bool(p.argmax() == q.argmax()))
+            for own, narrowed in zip(*both, strict=True):
+                divergences.append(row_divergence(own, narrowed))
+                agreements.append(bool(own.argmax() == narrowed.argmax()))
     mean = max(statistics.fmean(divergences), 0.0)
     return Divergence(mean, statistics.fmean(agreements), len(agreements))
+
+
+def row_divergence(exact: NDArray[np.float32], narrow: NDArray[np.float32]) -> float:
+    """Of two rows of logits."""
+    p, q = _log_softmax(exact), _log_softmax(narrow)
+    return float((np.exp(p) * (p - q)).sum())
 
 
 def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
