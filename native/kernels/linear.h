@@ -187,7 +187,7 @@ DUNNOCK_INLINE void multiply_tile(const Product& product, int panel, int row, bo
 // Spare streams stay within the same panels, as whatever lies beyond is another thread's.
 DUNNOCK_INLINE Lookahead lookahead_for(const Product& product, int panels, int tiles,
                                        bool single_pass) {
-  const size_t near = product.compact ? quads_offset(product.columns) + 1536 : 512;
+  const size_t near = 2048 + (product.compact ? quads_offset(product.columns) : 0);
   // Tiles count the bytes that they read, which are more than the matrix holds once it is expanded.
   const int pace = product.compact && tiles > 1 ? Lookahead::kBytes * 3 / 4 : Lookahead::kBytes;
   Lookahead lookahead;
