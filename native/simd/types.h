@@ -9,7 +9,11 @@
 
 #define DUNNOCK_INLINE inline __attribute__((always_inline))
 #define DUNNOCK_INLINE_LAMBDA __attribute__((always_inline))
+#ifdef DUNNOCK_EMULATED
+#define DUNNOCK_UNROLL  // unrolled, SIMDe takes minutes to compile
+#else
 #define DUNNOCK_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace dunnock::DUNNOCK_ISA {
 
