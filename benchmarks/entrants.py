@@ -28,6 +28,7 @@ PEERS = ("llama.cpp", "openvino", "transformers")
 _SLOW_PEER_ROUNDS = 2
 _AVX2_LIMITS = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OV_CPU_MAX_ISA": "AVX2",  # or OpenVINO asks oneDNN for kernels that it may not give
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }

@@ -1,7 +1,6 @@
 """OpenVINO GenAI as a peer, on the GGUF file that llama.cpp runs."""
 
 import functools
-import os
 import sys
 import time
 from pathlib import Path
@@ -20,10 +19,8 @@ _IDS = 1000  # prompts use no id above this, so they suit any vocabulary
 def _pipeline(model: Path, attention: str, threads: int) -> Any:
     import openvino_genai
 
-    # It chooses bfloat16 by the CPU, and then finds no kernel for it within AVX2.
-    precision = {"INFERENCE_PRECISION_HINT": "f32"} if "ONEDNN_MAX_CPU_ISA" in os.environ else {}
     return openvino_genai.LLMPipeline(
-        model, "CPU", INFERENCE_NUM_THREADS=threads, ATTENTION_BACKEND=attention, **precision
+        model, "CPU", INFERENCE_NUM_THREADS=threads, ATTENTION_BACKEND=attention
     )
 
 
