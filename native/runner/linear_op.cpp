@@ -86,8 +86,9 @@ class Linear : public BatchOp {
         step.kernels.multiply(product);
       }
     };
-    if (kept_input_) with(matrix_->kept().values->product(), *kept_input_, bias_);
-    with(product_, input_, kept_input_ ? output_ : bias_);
+    // The long product goes first, as its arithmetic hides the wait for the output's cache lines.
+    with(product_, input_, bias_);
+    if (kept_input_) with(matrix_->kept().values->product(), *kept_input_, output_);
   }
 
   int rows_per_block(int rows) const {
