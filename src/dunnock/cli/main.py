@@ -1,6 +1,7 @@
 """The entry point: choose a command, and turn its failures into messages and exit statuses."""
 
 import argparse
+import importlib.util
 import logging
 import os
 import sys
@@ -8,19 +9,22 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import dunnock
-from dunnock.cli import bench, chat, check, inspect, pack, run
 from dunnock.cli.option_flags import with_values_attached
 from dunnock.cli.terminal import report, show_notices
 from dunnock.errors import DunnockError
 
-_COMMANDS = {
-    "run": run,
-    "chat": chat,
-    "inspect": inspect,
-    "check": check,
-    "pack": pack,
-    "bench": bench,
-}
+_COMMANDS = (
+    "run",
+    "chat",
+    "serve",
+    "batch",
+    "eval",
+    "inspect",
+    "check",
+    "pack",
+    "train-draft",
+    "bench",
+)
 _USER_ERROR, _INTERRUPTED = 2, 130
 
 
@@ -33,14 +37,17 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="dunnock", description=dunnock.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"dunnock {dunnock.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
+    for name in _COMMANDS:
+        if not importlib.util.find_spec(path := f"dunnock.cli.{name.replace('-', '_')}"):
+            continue
+        module = importlib.import_module(path)
         summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)
         command.add_argument("--quiet", action="store_true", help="Print only results and errors.")
         command.add_argument("--debug", action="store_true", help="Show an error's traceback.")
         command.set_defaults(execute=module.execute)
-    if arguments and arguments[0] in _COMMANDS:
+    if arguments and arguments[0] in commands.choices:
         # Only a command's own parser can take positional words on both sides of its flags.
         return commands.choices[arguments[0]].parse_intermixed_args(
             with_values_attached(arguments[1:])
