@@ -49,7 +49,10 @@ class Continuation:
         self.sample = sample
         self.drafted = self.accepted = 0
         self._task = task
-        self._sampler = task.pipeline.sampler(seed=task.seed, sample=sample, prompt=task.prompt)
+        asked = task.prompt[: -task.begun] if task.begun else task.prompt
+        self._sampler = task.pipeline.sampler(seed=task.seed, sample=sample, prompt=asked)
+        for token in task.prompt[len(asked) :]:
+            self._sampler.observe(token)
         self.constraint = task.constraint and task.constraint.copy()
         self._limit, self._reason_at_limit = token_limit(speaker, task)
         self.stop_tokens = task.stop_tokens
@@ -61,8 +64,9 @@ class Continuation:
         self._texts: list[str] = []
         self._reported = 0  # tokens already in a chunk
         self._score = 0.0
-        self._logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
-        self._steps: list[Step] | None = [] if options.explain else None
+        self.logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
+        self.steps: list[Step] | None = [] if options.explain else None
+        self.stop_logprob: TokenLogprob | None = None  # if a stop token ended it
         self.finish_reason: FinishReason | None = None if self._limit else self._reason_at_limit
 
     @property
@@ -75,15 +79,17 @@ class Continuation:
         token = sampler.choose(outputs["logits"], row, constraint.allowed() if constraint else None)
         logprob = sampler.candidates.logprob(token)
         self._score += logprob
-        if self._steps is not None:
-            self._steps.append(sampler.explained(token))
+        if self.steps is not None:
+            self.steps.append(sampler.explained(token))
         if token in self.stop_tokens:
+            others = likeliest(sampler.candidates, outputs, row, self._task.options.logprobs or 0)
+            self.stop_logprob = TokenLogprob(token, logprob, others)
             self.finish_reason = "stop"
             return None
         self.tokens.append(token)
-        if self._logprobs is not None:
+        if self.logprobs is not None:
             others = likeliest(sampler.candidates, outputs, row, self._task.options.logprobs or 0)
-            self._logprobs.append(TokenLogprob(token, logprob, others))
+            self.logprobs.append(TokenLogprob(token, logprob, others))
         if self._watched and (text := self._reading.push((token,))):
             self._report(text)
         if constraint:
@@ -123,7 +129,7 @@ class Continuation:
             "stop" if self._reading.stopped else self.finish_reason or "cancelled",
             self._task.seed,
             self._score,
-            self._logprobs,
+            self.logprobs,
             timing,
-            self._steps,
+            self.steps,
         )

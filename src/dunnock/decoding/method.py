@@ -52,7 +52,8 @@ class Decoding(ABC):
     def _prompt_feed(self, lease: Lease) -> Feed:
         if len(self.prompt) < len(self._task.prompt):
             self._note_overflow()
-        sequence = lease.start(two_way=len(self.prompt) * self._speaker.two_way)
+        asked = max(len(self.prompt) - self._task.begun, 0)
+        sequence = lease.start(two_way=asked * self._speaker.two_way)
         if self._prompt_sequence is None:
             self._prompt_sequence, self._started = sequence, time.perf_counter()
         feed = Feed(sequence, self.prompt)

@@ -30,9 +30,11 @@ class Request:
         if options.beams > 1:
             self._decoding = BeamSearch(speaker, task)
         else:
-            emit = self._chunks.append if streamed and not self._is_ranked else None
-            self._decoding = Sampling(speaker, task, emit)
+            self._decoding = self._sampling(speaker, task, streamed and not self._is_ranked)
         self._job = self._decoding.job
+
+    def _sampling(self, speaker: Speaker, task: Task, streamed: bool) -> Sampling:
+        return Sampling(speaker, task, self._chunks.append if streamed else None)
 
     def __iter__(self) -> Iterator[Chunk]:
         chunks, job = self._chunks, self._job

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from dunnock.decoding.results import Score
+from dunnock.decoding.results import Alternative, Score, TokenLogprob
 from dunnock.decoding.sampler import unsound_logits
 from dunnock.decoding.speaker import Speaker
 from dunnock.engine import Feed, Job, Lease, Method
@@ -47,7 +47,46 @@ def score_of(speaker: Speaker, prompt: list[int], tokens: list[int]) -> Score:
     return Score(tokens, logprobs)
 
 
+def prompt_scoring(speaker: Speaker, ids: list[int], count: int) -> tuple[Job, list[TokenLogprob]]:
+    """A job, and the list that it fills: each token but the first, with `count` alternatives."""
+    if speaker.two_way:
+        raise DunnockError(
+            "The tokens of this model's prompt all see each other, so they have no "
+            "log-probabilities. Ask only for those of the answer."
+        )
+    found: list[TokenLogprob] = []
+    count = min(count, speaker.vocabulary)
+
+    def read(start: int, logits: NDArray[np.float32], totals: list[float]) -> None:
+        for token, row, total in zip(ids[start + 1 :], logits, totals, strict=False):
+            best = np.argpartition(row, -count)[-count:].tolist() if count else []
+            others = [Alternative(each, row.item(each) - total) for each in best]
+            others.sort(key=lambda each: (-each.logprob, each.token))
+            logit = row.item(token) if token < len(row) else -np.inf
+            found.append(TokenLogprob(token, logit - total, others))
+
+    job = _reading_job(speaker, ids[:-1], 0, 0, read)
+    speaker.scheduler.check_room(job.pages, job.slots)
+    return job, found
+
+
 def _read_logits(speaker: Speaker, ids: list[int], first: int, two_way: int, read: _Reader) -> None:
+    def read_and_report(start: int, logits: NDArray[np.float32], totals: list[float]) -> None:
+        read(start, logits, totals)
+        progress.reach(start + len(logits))
+
+    job = _reading_job(speaker, ids, first, two_way, read_and_report)
+    with Progress("Scoring", len(ids)) as progress:
+        try:
+            speaker.scheduler.submit(job)
+            speaker.scheduler.drive(lambda: job.done)
+        finally:
+            speaker.scheduler.cancel(job)
+    if job.error:
+        raise job.error
+
+
+def _reading_job(speaker: Speaker, ids: list[int], first: int, two_way: int, read: _Reader) -> Job:
     """Calls `read(position, logits, their log totals)` in chunks, from position `first` on."""
     if len(ids) > speaker.context:
         raise DunnockError(
@@ -68,14 +107,6 @@ def _read_logits(speaker: Speaker, ids: list[int], first: int, two_way: int, rea
             if not np.isfinite(totals).all():
                 raise unsound_logits()
             read(start, logits, totals)
-            progress.reach(start := stop)
+            start = stop
 
-    job = Job(method, speaker.scheduler.pool.needed_for(len(ids)))
-    with Progress("Scoring", len(ids)) as progress:
-        try:
-            speaker.scheduler.submit(job)
-            speaker.scheduler.drive(lambda: job.done)
-        finally:
-            speaker.scheduler.cancel(job)
-    if job.error:
-        raise job.error
+    return Job(method, speaker.scheduler.pool.needed_for(len(ids)))

@@ -40,6 +40,7 @@ class Task:
     healed: list[int]  # the end of the prompt, which was taken off for the model to spell again
     doses: "Doses | None"
     drafting: "Drafting | None"
+    begun: int = 0  # how many of the prompt's last tokens are the start of the answer
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,26 @@ class Speaker:
             given = {**given, "stop": (*stops, *form.stop)}
         (task,) = speaker.tasks([self._known(form.encode(checked))], given)
         return dataclasses.replace(task, text=lambda: checked[-1]["content"])
+
+    def begun_with(self, task: Task, start: object) -> Task:
+        """The task as it would stand had the model written these tokens."""
+        tokens = checked_ids(start, self.vocabulary)
+        if not tokens:
+            return task
+        if constraint := task.constraint and task.constraint.copy():
+            from dunnock.decoding.constraints.lexicon import holds
+
+            for index, token in enumerate(tokens):
+                is_over = constraint.is_finished or token in task.stop_tokens
+                if is_over or not ((mask := constraint.allowed()) is None or holds(mask, token)):
+                    raise DunnockError(
+                        f"The constraint does not allow {self.tokenizer.decode([token])!r}, token "
+                        f"{token}, at place {index} of the answer. Begin it otherwise."
+                    )
+                constraint.advance(token)
+        return dataclasses.replace(
+            task, prompt=task.prompt + tokens, constraint=constraint, healed=[], begun=len(tokens)
+        )
 
     def scored_ids(self, text: Prompt, prompt: Prompt) -> tuple[list[int], list[int]]:
         """What precedes a text that is to be scored, and the text's own ids."""

@@ -119,6 +119,10 @@ class Tokenizer(ABC):
         known = f" Its special tokens are {listed(self.specials)}." if self.specials else ""
         raise DunnockError(f"{shown(name)} is not one token of this tokenizer.{known}")
 
+    def bytes_of(self, token: int) -> bytes:
+        """What one token stands for, which may be a part of a character."""
+        return self._decode([token]).encode(errors="replace") if token < self.size else b""
+
     def stream(self, prompt: Sequence[int] = ()) -> TextStream:
         return WindowStream(self._decode, [token for token in prompt if token < self.size])
 
@@ -160,6 +164,9 @@ class PieceTokenizer(Tokenizer):
     @functools.cached_property
     def _special_ids(self) -> frozenset[int]:
         return frozenset(self.specials.values())
+
+    def bytes_of(self, token: int) -> bytes:
+        return self.piece(token)
 
     def stream(self, prompt: Sequence[int] = ()) -> TextStream:
         return ByteStream(self.piece, prompt, self._special_ids, self.dummy_prefix)

@@ -1,0 +1,56 @@
+"""A model as a server sees it: jobs are made in any thread, and one other thread runs them."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dunnock.decoding.results import TokenLogprob
+from dunnock.decoding.scoring import prompt_scoring
+from dunnock.decoding.speaker import Prompt, Speaker, Task
+from dunnock.decoding.watching import News, Watched
+from dunnock.engine import Job
+from dunnock.options import FIELDS, Options, is_on, resolve
+
+
+class Desk:
+    """`defaults` join the model's own, and give way to a request as those do."""
+
+    def __init__(self, speaker: Speaker, defaults: Mapping[str, object]) -> None:
+        speaker.tasks([], defaults)  # a fault in them shows now, and a draft model is loaded
+        resolved = resolve(defaults, speaker.defaults)
+        joined = {
+            name: value
+            for name, field in FIELDS.items()
+            if (value := getattr(resolved, name)) != field.default
+        }
+        self._draft = joined.pop("draft", None)
+        self._speaker = dataclasses.replace(speaker, defaults=joined)
+        self.scheduler = speaker.scheduler
+        self.tokenizer = speaker.tokenizer
+        self.context = speaker.context
+
+    def options(self, given: Mapping[str, object]) -> Options:
+        return resolve(self._drafted(given), self._speaker.defaults)
+
+    def tasks(self, prompts: Sequence[Prompt], given: Mapping[str, object]) -> list[Task]:
+        return self._speaker.tasks(prompts, self._drafted(given))
+
+    def chat_task(self, messages: object, given: Mapping[str, object]) -> Task:
+        return self._speaker.chat_task(messages, self._drafted(given))
+
+    def begun_with(self, task: Task, start: object) -> Task:
+        return self._speaker.begun_with(task, start)
+
+    def request(self, task: Task, news: News | None, number: int) -> Watched:
+        return Watched(self._speaker, task, news, number)
+
+    def scoring(self, task: Task) -> tuple[Job, list[TokenLogprob]]:
+        return prompt_scoring(self._speaker, task.prompt, task.options.logprobs or 0)
+
+    def _drafted(self, given: Mapping[str, Any]) -> Mapping[str, object]:
+        """A draft only saves time, so the default one serves just the requests that can use it."""
+        if self._draft is None or given.get("draft") is not None:
+            return given
+        if any(is_on(name, given[name]) for name in ("beams", "drugs") if name in given):
+            return given
+        return {**given, "draft": self._draft}

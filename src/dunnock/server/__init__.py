@@ -1,0 +1,1 @@
+"""A model behind OpenAI's API. `docs/serving.md` describes it."""

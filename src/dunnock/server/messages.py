@@ -1,0 +1,48 @@
+"""OpenAI's messages, as the plain ones that a chat format takes."""
+
+from dunnock.errors import shown
+from dunnock.options import Choice
+from dunnock.server.errors import ApiError
+from dunnock.server.values import as_object, refuse_rest, take
+
+_ROLES = Choice(("system", "developer", "user", "assistant"))
+# A client may send a reply back just as it came, with its empty fields.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("name", "refusal"), ("",)),
+    **dict.fromkeys(("tool_calls", "annotations"), ([],)),
+    **dict.fromkeys(("audio", "function_call", "tool_call_id", "parsed"), ()),
+}
+
+
+def plain_messages(messages: object) -> list[dict[str, str]]:
+    if not isinstance(messages, list) or not messages:
+        raise ApiError(
+            'messages must be a list such as [{"role": "user", "content": "Hi"}], not '
+            f"{shown(messages)}.",
+            "messages",
+        )
+    return [_message(each, f"messages[{index}]") for index, each in enumerate(messages)]
+
+
+def _message(message: object, where: str) -> dict[str, str]:
+    fields = as_object(message, where, where)
+    role, content = take(fields, "role", _ROLES, f"{where}."), fields.pop("content", None)
+    refuse_rest(fields, _UNSUPPORTED, ("role", "content"), f"{where}.")
+    if isinstance(content, list):
+        content = "".join(_text(each, f"{where}.content[{n}]") for n, each in enumerate(content))
+    if role is None or not isinstance(content, str):
+        raise ApiError(f"{where} needs a role, and a content of text or text parts.", where)
+    return {"role": "system" if role == "developer" else role, "content": content}
+
+
+def _text(part: object, where: str) -> str:
+    fields = as_object(part, where, where)
+    kind, text = fields.pop("type", None), fields.pop("text", None)
+    if kind != "text" or not isinstance(text, str):
+        raise ApiError(
+            f'This model reads only text, so {where} must be {{"type": "text", "text": "..."}}, '
+            f"not {shown(part)}.",
+            where,
+        )
+    refuse_rest(fields, {"prompt_cache_breakpoint": ()}, within=f"{where}.")
+    return text
