@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from dunnock.errors import shown
 from dunnock.model import Model
-from dunnock.server import limits
+from dunnock.server import limits, playground
 from dunnock.server.errors import ApiError, as_api_error
 from dunnock.server.exchange import Exchange
 from dunnock.server.fields import check_model
@@ -64,6 +64,7 @@ def create_app(
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(service.metrics.registry), headers={"Content-Type": content_type})
 
+    app.include_router(playground.router(model, name, defaults))
     return app
 
 
