@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from dunnock.cli.model_flags import add_model_flags, chosen_source, load_model
+from dunnock.cli.model_words import model_words
 from dunnock.cli.option_flags import SHORT_K, add_option_flags, given_options, in_force
 from dunnock.cli.terminal import Output
 from dunnock.errors import DunnockError, shown
 from dunnock.notices import logger, notice
 from dunnock.options import Integer, Text, checked, checked_options, resolve
+from dunnock.server import PLACES
 
 _KEY_VARIABLE = "DUNNOCK_API_KEY"
-_PLACES = 128
 _MOST_NOTES = 100
 
 
@@ -54,8 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-requests",
         metavar="N",
         type=int,
-        default=_PLACES,
-        help=f"How many may run or wait; more get a 429. Default: {_PLACES}.",
+        default=PLACES,
+        help=f"How many may run or wait; more get a 429. Default: {PLACES}.",
     )
     add_option_flags(parser)
     parser.set_defaults(show=None)
@@ -74,7 +75,10 @@ def execute(arguments: argparse.Namespace) -> int:
     # The port is taken first, as loading may be slow.
     with listen(checked("--host", Text(), arguments.host), port) as listener:
         model = load_model(arguments)
-        app = create_app(model, name, defaults, api_key=key, hosts=hosts, places=places)
+        words = model_words(arguments)
+        app = create_app(
+            model, name, defaults, api_key=key, hosts=hosts, places=places, model_words=words
+        )
         logger.info("Options: %s", in_force(resolve(defaults, model.info.defaults)))
         if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             notice("Anyone who can reach this address can use the model. Consider --api-key.")
@@ -95,8 +99,11 @@ def _defaults(arguments: argparse.Namespace) -> dict[str, Any]:
     given = given_options(arguments)
     if SHORT_K in given:
         given["top_k"] = given.pop(SHORT_K)
-    for name in given.keys() & {"logprobs", "explain"}:
-        raise DunnockError(f"--{name} changes an answer's shape, so each request asks for it.")
+    if reports := given.keys() & {"logprobs", "explain"}:
+        raise DunnockError(
+            f"--{min(reports)} changes the shape of an answer, so each request must ask for it. "
+            "Drop the flag."
+        )
     return checked_options(given)
 
 

@@ -11,6 +11,8 @@ from dunnock.decoding.watching import News, Watched
 from dunnock.engine import Job
 from dunnock.options import FIELDS, Options, is_on, resolve
 
+_ANY_LENGTH = {"overflow": "slide"}
+
 
 class Desk:
     """`defaults` join the model's own, and give way to a request as those do."""
@@ -33,10 +35,13 @@ class Desk:
         return resolve(self._drafted(given), self._speaker.defaults)
 
     def tasks(self, prompts: Sequence[Prompt], given: Mapping[str, object]) -> list[Task]:
-        return self._speaker.tasks(prompts, self._drafted(given))
+        """Here and in a chat, the prompt's length is left for the caller to check."""
+        tasks = self._speaker.tasks(prompts, {**self._drafted(given), **_ANY_LENGTH})
+        return self._with_overflow(tasks, given)
 
     def chat_task(self, messages: object, given: Mapping[str, object]) -> Task:
-        return self._speaker.chat_task(messages, self._drafted(given))
+        task = self._speaker.chat_task(messages, {**self._drafted(given), **_ANY_LENGTH})
+        return self._with_overflow([task], given)[0]
 
     def begun_with(self, task: Task, start: object) -> Task:
         return self._speaker.begun_with(task, start)
@@ -46,6 +51,10 @@ class Desk:
 
     def scoring(self, task: Task) -> tuple[Job, list[TokenLogprob]]:
         return prompt_scoring(self._speaker, task.prompt, task.options.logprobs or 0)
+
+    def _with_overflow(self, tasks: list[Task], given: Mapping[str, object]) -> list[Task]:
+        options = dataclasses.replace(tasks[0].options, overflow=self.options(given).overflow)
+        return [dataclasses.replace(task, options=options) for task in tasks]
 
     def _drafted(self, given: Mapping[str, Any]) -> Mapping[str, object]:
         """A draft only saves time, so the default one serves just the requests that can use it."""

@@ -1,7 +1,7 @@
 """The routes."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from dunnock.errors import shown
 from dunnock.model import Model
-from dunnock.server import limits, playground
+from dunnock.server import PLACES, playground
 from dunnock.server.errors import ApiError, as_api_error
 from dunnock.server.exchange import Exchange
 from dunnock.server.fields import check_model
@@ -26,7 +26,8 @@ def create_app(
     *,
     api_key: str | None = None,
     hosts: Iterable[str] = (),
-    places: int = limits.PLACES,
+    places: int = PLACES,
+    model_words: Sequence[str] = (),
 ) -> FastAPI:
     """`defaults` are options for requests that lack them, and `hosts` further names to answer."""
     defaults = dict(defaults or {})
@@ -64,7 +65,7 @@ def create_app(
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(service.metrics.registry), headers={"Content-Type": content_type})
 
-    app.include_router(playground.router(model, name, defaults))
+    app.include_router(playground.router(model, name, defaults, model_words))
     return app
 
 

@@ -13,6 +13,8 @@ from dunnock.server.values import Fields, as_object, refuse_rest, take
 
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
+    "echo": (False,),  # a chat lacks these two
+    "best_of": (1,),
     "processors": ([],),
     "store": (False,),
     "modalities": (["text"], []),
@@ -98,6 +100,8 @@ def _read_completion(fields: Fields, ask: Ask) -> None:
     if prompt == []:
         raise ApiError("prompt is an empty list. Give text or token ids.", "prompt")
     ask.prompts = [each if isinstance(each, str) else _ids(each, "prompt") for each in prompts]
+    if fields.get("logprobs") is False:
+        del fields["logprobs"]
     ask.echo = bool(take(fields, "echo", Flag()))
     ask.best_of = take(fields, "best_of", Integer(1, limits.SAMPLES))
 

@@ -8,7 +8,6 @@ from dunnock.server.errors import ApiError
 
 BODY_BYTES = 1 << 20
 STALLED_SECONDS = 30.0  # for a body to arrive, and for a client to take what was sent
-PLACES = 128  # requests that run or wait
 NEW_TOKENS = 16_384  # of one text
 SAMPLES = 64
 BEAMS = 32
@@ -20,7 +19,7 @@ REPORTED = 1 << 18  # log-probabilities
 COMPARED_TOKENS = 1 << 20
 CHARACTERS_PER_TOKEN = 64
 STRINGS, STRING_LENGTH = 32, 256  # of each option whose strings are searched for
-ITEMS = 1024  # of any other list or mapping
+ITEMS = 1024  # of messages, and of any other option's list or mapping
 _SEARCHED = ("stop", "dry_breakers", "examples")
 _USUAL_ALTERNATIVES = 5
 

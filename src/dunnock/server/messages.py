@@ -2,6 +2,7 @@
 
 from dunnock.errors import shown
 from dunnock.options import Choice
+from dunnock.server import limits
 from dunnock.server.errors import ApiError
 from dunnock.server.values import as_object, refuse_rest, take
 
@@ -21,6 +22,7 @@ def plain_messages(messages: object) -> list[dict[str, str]]:
             f"{shown(messages)}.",
             "messages",
         )
+    limits.check("messages", len(messages), limits.ITEMS, "messages", "Drop the oldest.")
     return [_message(each, f"messages[{index}]") for index, each in enumerate(messages)]
 
 

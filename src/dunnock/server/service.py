@@ -13,7 +13,7 @@ from dunnock.server.driver import Driver
 from dunnock.server.metrics import Metrics
 from dunnock.server.work import Work
 
-_WORKERS = 4
+_WORKERS = 8
 _Result = TypeVar("_Result")
 
 

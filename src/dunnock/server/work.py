@@ -101,7 +101,6 @@ def _choices_per_prompt(ask: Ask, options: Options) -> int:
 def _tasks(desk: Desk, ask: Ask, given: dict[str, Any], options: Options) -> list[Task]:
     if ask.echo and ask.prefill:
         raise ApiError("echo and prefill conflict. Give only one of them.", "prefill")
-    # The limit on a prompt's length is worded below, and no overflow mode lifts it.
     param = "messages" if ask.is_chat else "prompt"
     if ask.is_chat:
         length = sum(len(message["content"]) + 1 for message in ask.messages)

@@ -13,6 +13,7 @@ from dunnock.text.tokenizer import PieceTokenizer, Recipe, Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SPACE_MARK = "\u2581"
+_LONG_TEXT = 8192  # characters
 
 
 def from_json(content: str, source: str, companions: Companions) -> Tokenizer:
@@ -102,6 +103,8 @@ class _Library(Tokenizer):
     def _encode(self, text: str, first: bool) -> list[int]:
         library = self._library if first else self._later_library
         try:
+            if len(text) > _LONG_TEXT:  # only a batch lets other threads run meanwhile
+                return list(library.encode_batch_fast([text], add_special_tokens=False)[0].ids)
             return list(library.encode(text, add_special_tokens=False).ids)
         except Exception as error:
             raise DunnockError(

@@ -120,8 +120,11 @@ class Tokenizer(ABC):
         raise DunnockError(f"{shown(name)} is not one token of this tokenizer.{known}")
 
     def bytes_of(self, token: int) -> bytes:
-        """What one token stands for, which may be a part of a character."""
-        return self._decode([token]).encode(errors="replace") if token < self.size else b""
+        """What a token adds to a text. Decoded alone, a word would lack its space."""
+        if token >= self.size:
+            return b""
+        stream = self.stream([token])
+        return (stream.push([token]) + stream.finish()).encode(errors="replace")
 
     def stream(self, prompt: Sequence[int] = ()) -> TextStream:
         return WindowStream(self._decode, [token for token in prompt if token < self.size])
