@@ -1,0 +1,52 @@
+// Talking to the server: its key, its errors and its event streams.
+
+import { askForKey, keptKey } from "./key.js";
+
+/** A BigInt is written in full, as a seed may be too large for a Number. */
+export function toJson(value) {
+  if (typeof value === "bigint") return String(value);
+  if (Array.isArray(value)) return `[${value.map(toJson)}]`;
+  if (value === null || typeof value !== "object") return JSON.stringify(value);
+  return `{${Object.entries(value).map(([key, each]) => `${toJson(key)}:${toJson(each)}`)}}`;
+}
+
+async function send(path, body, signal) {
+  const key = keptKey();
+  const headers = new Headers(body ? { "Content-Type": "application/json" } : {});
+  // A header holds bytes, one to a character.
+  if (key) headers.set("Authorization", `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`);
+  const request = { method: body ? "POST" : "GET", headers, body: body && toJson(body), signal };
+  const response = await fetch(path, request).catch(() => {
+    throw new Error("The server did not answer. Check that dunnock serve is still running.");
+  });
+  if (response.ok) return response;
+  if (response.status === 401 && (key !== keptKey() || (await askForKey()))) {
+    return send(path, body, signal);
+  }
+  const failure = await response.json().catch(() => null);
+  throw new Error(failure?.error?.message ?? `The server answered with status ${response.status}.`);
+}
+
+export async function ask(path, body) {
+  return (await send(path, body)).json();
+}
+
+/** The objects of a stream of server-sent events. */
+export async function* stream(path, body, signal) {
+  const response = await send(path, { ...body, stream: true }, signal);
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  while (true) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new Error("The connection was lost before the text ended.");
+    const lines = (unfinished + value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data:"))) {
+      const data = line.slice("data:".length).trim();
+      if (data === "[DONE]") return;
+      const event = JSON.parse(data);
+      if (event.error) throw new Error(event.error.message);
+      yield event;
+    }
+  }
+}
