@@ -3,11 +3,17 @@
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import PurePath
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, Depends, Request, Response
 
+from dunnock.errors import DunnockError, shown
 from dunnock.model import Model
+from dunnock.server import fields, values
+from dunnock.server.errors import ApiError, as_api_error
+from dunnock.server.exchange import _body_of
+from dunnock.server.playground_command import Commands, NoFlagError, curl
+from dunnock.server.playground_form import Json, defaults_in_force, description
 
 # Not from `mimetypes`, which on Windows may call a script plain text, and so stop it running.
 _TYPES = {
@@ -27,29 +33,42 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+_FOR_DUNNOCK = "Run it in the folder where the server was started. It gives the same text."
+_FOR_CURL = "The dunnock command cannot {}, so this one asks the server for the text, as JSON."
+
+
+async def _fields_of(request: Request) -> values.Fields:
+    return values.parsed(await _body_of(request))
+
+
+_Body = Annotated[values.Fields, Depends(_fields_of)]
 
 
 def router(
     model: Model, name: str, defaults: Mapping[str, Any], model_words: Sequence[str] = ()
 ) -> APIRouter:
-    """`/` and `/static/*` must be open without the API key, and `/playground/*` must need it.
+    """The routes under `/playground` serve the page alone, and are no part of the API.
 
     Args:
         defaults: The options that were given as flags to `serve`.
-        model_words: `cli.model_words.model_words(arguments)`. Without them, a copied command
-            lacks `--tokenizer`, `--code`, `--set` and the like.
+        model_words: What loads this model on a command line: its name, `--tokenizer` and the like.
     """
     routes = APIRouter(include_in_schema=False)
+    desk = model._desk(defaults)
+    commands = Commands(model, desk, defaults, model_words)
     files = {
         file.name: (file.read_bytes(), _TYPES[suffix])
         for file in (resources.files("dunnock.server") / "static").iterdir()
         if (suffix := PurePath(file.name).suffix) in _TYPES
     }
 
+    def ask_of(body: values.Fields) -> fields.Ask:
+        return fields.read(dict(body), name, is_chat="messages" in body)
+
     @routes.get("/static/{file}")
     async def static(file: str) -> Response:
         if file not in files:
-            raise HTTPException(404, "The playground has no such file.")
+            raise ApiError(f"The playground has no file {shown(file)}.", status=404)
         content, media_type = files[file]
         return Response(content, media_type=media_type, headers=_HEADERS)
 
@@ -58,7 +77,30 @@ def router(
         return await static("index.html")
 
     @routes.get("/playground/model")
-    def description() -> dict[str, Any]:
-        return {"name": name, "family": model.info.family}
+    def about() -> Json:
+        return description(model, desk, name)
+
+    # These two take the body of a request for text.
+    @routes.post("/playground/defaults")
+    def in_force(body: _Body) -> Json:
+        ask = ask_of(body)
+        try:
+            return {"defaults": defaults_in_force(model, desk, ask.options, is_chat=ask.is_chat)}
+        except DunnockError as error:
+            raise as_api_error(error) from None
+
+    @routes.post("/playground/command")
+    def command(body: _Body, request: Request) -> Json:
+        ask = ask_of(body)
+        try:
+            return {"command": commands.dunnock(ask), "note": _FOR_DUNNOCK}
+        except NoFlagError as lack:
+            # The page knows its own address better than a server behind a proxy does.
+            base = request.query_params.get("address", str(request.base_url))
+            url = f"{base}v1/{'chat/' * ask.is_chat}completions"
+            text = curl(url, body, with_key="authorization" in request.headers)
+            return {"command": text, "note": _FOR_CURL.format(lack)}
+        except DunnockError as error:
+            raise as_api_error(error) from None
 
     return routes

@@ -4,10 +4,8 @@
 // where a stop string cuts the end, healing or a dummy space cuts the start, or the tokenizer puts
 // spaces between words.
 
-const encoder = new TextEncoder();
-const bytesOf = ({ chosen }) => chosen.bytes ?? encoder.encode(chosen.text);
 const decoded = (steps, stream) => {
-  const bytes = Uint8Array.from(steps.flatMap((step) => [...bytesOf(step)]));
+  const bytes = Uint8Array.from(steps.flatMap((step) => step.chosen.bytes));
   return new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytes, { stream });
 };
 const LONGEST_CHARACTER = 4; // in bytes, and so in tokens

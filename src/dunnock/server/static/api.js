@@ -10,11 +10,16 @@ export function toJson(value) {
   return `{${Object.entries(value).map(([key, each]) => `${toJson(key)}:${toJson(each)}`)}}`;
 }
 
+/** A request as the API takes it. In a chat, the number of alternatives has another name. */
+export function bodyOf({ options: { logprobs, ...options }, ...rest }) {
+  if (logprobs === undefined) return { ...rest, ...options };
+  return { ...rest, ...options, ...(rest.messages ? { logprobs: true, top_logprobs: logprobs } : { logprobs }) };
+}
+
 async function send(path, body, signal) {
   const key = keptKey();
   const headers = new Headers(body ? { "Content-Type": "application/json" } : {});
-  // A header holds bytes, one to a character.
-  if (key) headers.set("Authorization", `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`);
+  if (key) headers.set("Authorization", `Bearer ${key}`);
   const request = { method: body ? "POST" : "GET", headers, body: body && toJson(body), signal };
   const response = await fetch(path, request).catch(() => {
     throw new Error("The server did not answer. Check that dunnock serve is still running.");

@@ -1,6 +1,6 @@
 // The dialog with a command that gives the same text as a request.
 
-import { ask } from "./api.js";
+import { ask, bodyOf } from "./api.js";
 import { byId } from "./dom.js";
 
 async function copy() {
@@ -14,10 +14,8 @@ async function copy() {
 }
 
 export async function showCommand(request) {
-  const { command = "", note } = await ask("playground/command", {
-    ...request,
-    address: new URL(".", location).href,
-  }).catch((error) => ({ note: error.message }));
+  const path = `playground/command?${new URLSearchParams({ address: new URL(".", location) })}`;
+  const { command = "", note } = await ask(path, bodyOf(request)).catch((error) => ({ note: error.message }));
   byId("command").value = command;
   byId("command").hidden = byId("copy").hidden = !command;
   byId("command-note").textContent = note;

@@ -11,8 +11,8 @@ export const BANDS = [
 
 export const bandOf = (probability) => BANDS.findIndex(({ least }) => probability >= least);
 
-/** The model's own. JSON has no infinity, so the log of zero comes as null. */
-export const probabilityOf = (contender) => Math.exp(contender.logprob ?? -Infinity);
+/** The model's own, before any sampler. */
+export const probabilityOf = (contender) => Math.exp(contender.logprob);
 
 export function percent(share) {
   return share > 0 && share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
@@ -31,7 +31,7 @@ export function visible(text) {
 
 /** A token that is not whole characters is spelled by its bytes. */
 export function spelling({ text, bytes }) {
-  if (!text.includes("\ufffd") || !bytes) return visible(text) || "∅";
+  if (!text.includes("\ufffd")) return visible(text) || "∅";
   const hex = (byte) => `\\x${byte.toString(16).padStart(2, "0")}`;
   return bytes.map((byte) => (byte < 128 ? visible(String.fromCharCode(byte)) : hex(byte))).join("");
 }

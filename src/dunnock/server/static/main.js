@@ -6,7 +6,7 @@ import { BANDS } from "./format.js";
 import { Pane } from "./pane.js";
 import { Panel } from "./panel.js";
 import { roveWithin } from "./roving.js";
-import { FieldError, Settings, SIDES } from "./settings.js";
+import { Settings, SIDES } from "./settings.js";
 
 const WORDS = {
   complete: { label: "Prompt", placeholder: "Write a prompt", run: "Run", keys: "Ctrl+Enter" },
@@ -108,16 +108,9 @@ class Playground {
   }
 
   async #send() {
-    let sides;
-    try {
-      sides = this.#shown.map((_, place) => this.#settings.values(place));
-    } catch (error) {
-      if (!(error instanceof FieldError)) throw error;
-      this.#showSettings(true);
-      this.#settings.reveal(error.field);
-      return;
-    }
-    this.#showSettings(false);
+    const unreadable = this.#settings.firstUnreadable();
+    this.#showSettings(Boolean(unreadable));
+    if (unreadable) return this.#settings.reveal(unreadable);
     // Both sides get one seed, so that only their settings make them differ.
     const drawn = this.#model.seed === null ? { seed: crypto.getRandomValues(new Uint32Array(1))[0] } : {};
     const text = byId("prompt").value;
@@ -125,7 +118,7 @@ class Playground {
     if (isChat) byId("prompt").value = "";
     const turns = await Promise.all(
       this.#shown.map((pane, place) => {
-        const options = { ...drawn, ...sides[place] };
+        const options = { ...drawn, ...this.#settings.values(place) };
         return isChat ? pane.say(byId("system").value, text, options) : pane.complete(text, options);
       }),
     );

@@ -1,5 +1,6 @@
 // The form of options, which the server describes. It has a column for each side.
 
+import { ask, bodyOf } from "./api.js";
 import { byId, element } from "./dom.js";
 import { read } from "./values.js";
 
@@ -38,45 +39,45 @@ class Row {
 
   refresh() {
     this.error.hidden = true;
-    for (const field of this.fields) {
-      field.ariaInvalid = null;
-      field.classList.toggle("set", field.value.trim() !== "");
-    }
-  }
-
-  showDefault(mode, isComparing) {
-    const { name, defaults } = this.option;
     this.fields.forEach((field, place) => {
-      field.ariaLabel = isComparing ? `${name}, ${SIDES[place]}` : null;
-      if (field.options) field.options[0].text = `(${defaults[mode]})`;
-      else field.placeholder = defaults[mode] ?? "";
+      field.ariaInvalid = null;
+      field.classList.toggle("set", this.isSet(place));
     });
   }
 
-  /** Undefined if the field is empty. */
-  value(place) {
-    const [field, { name, kind, takes }] = [this.fields[place], this.option];
-    if (!field.value.trim()) return undefined;
-    const value = read(kind, field.value);
-    if (value !== undefined) return value;
-    field.ariaInvalid = "true";
-    this.error.textContent = `${name} takes ${takes}.`;
-    this.error.hidden = false;
-    throw new FieldError(field);
+  nameSides(isComparing) {
+    this.fields.forEach((field, place) => {
+      field.ariaLabel = isComparing ? `${this.option.name}, ${SIDES[place]}` : null;
+    });
   }
-}
 
-export class FieldError extends Error {
-  constructor(field) {
-    super();
-    this.field = field;
+  showDefault(place, text) {
+    const field = this.fields[place];
+    if (field.options) field.options[0].text = `(${text})`;
+    else field.placeholder = text;
+  }
+
+  isSet(place) {
+    return this.fields[place].value.trim() !== "";
+  }
+
+  /** Undefined if the field is empty, or cannot be read. */
+  value(place) {
+    return this.isSet(place) ? read(this.option.kind, this.fields[place].value) : undefined;
+  }
+
+  complain(place) {
+    this.fields[place].ariaInvalid = "true";
+    this.error.textContent = `${this.option.name} takes ${this.option.takes}.`;
+    this.error.hidden = false;
   }
 }
 
 export class Settings {
   #rows;
   #mode;
-  #isComparing = false;
+  #places = [0];
+  #lastAsked = 0;
 
   constructor(options) {
     this.#rows = options.map((option) => new Row(option));
@@ -87,17 +88,30 @@ export class Settings {
 
   /** The second side begins as a copy of the first. */
   show(mode, isComparing) {
-    const isNew = isComparing && !this.#isComparing;
-    [this.#mode, this.#isComparing] = [mode, isComparing];
-    for (const row of this.#rows) row.showDefault(mode, isComparing);
-    if (isNew && this.#rows.every(({ fields }) => !fields[1].value)) this.#fill((first) => [first, first]);
-    this.#refresh();
+    const isNew = isComparing && this.#places.length === 1 && !this.#rows.some((row) => row.isSet(1));
+    this.#mode = mode;
+    this.#places = isComparing ? [0, 1] : [0];
+    for (const row of this.#rows) row.nameSides(isComparing);
+    if (isNew) this.#fill((first) => [first, first]);
+    else this.#refresh();
   }
 
-  /** The options that are set on a side. Throws a FieldError for one that cannot be read. */
+  /** The options that are set on a side. */
   values(place) {
-    const entries = this.#offered().map((row) => [row.option.name, row.value(place)]);
+    const entries = this.#offered.map((row) => [row.option.name, row.value(place)]);
     return Object.fromEntries(entries.filter(([, value]) => value !== undefined));
+  }
+
+  /** Marks the fields that cannot be read, and gives the first. */
+  firstUnreadable() {
+    const unreadable = [];
+    for (const row of this.#offered) {
+      for (const place of this.#places.filter((each) => row.isSet(each) && row.value(each) === undefined)) {
+        row.complain(place);
+        unreadable.push(row.fields[place]);
+      }
+    }
+    return unreadable[0];
   }
 
   reveal(field) {
@@ -107,8 +121,8 @@ export class Settings {
     field.focus();
   }
 
-  #offered() {
-    return this.#rows.filter(({ option }) => this.#mode in option.defaults);
+  get #offered() {
+    return this.#rows.filter(({ option }) => option.modes.includes(this.#mode));
   }
 
   #fill(valuesFor) {
@@ -121,13 +135,30 @@ export class Settings {
 
   #refresh() {
     const plain = (text) => text.toLowerCase().replace(/[-_]/g, " ").trim();
-    const [offered, sought] = [this.#offered(), plain(byId("filter").value)];
+    const [offered, sought] = [this.#offered, plain(byId("filter").value)];
     for (const row of this.#rows) {
       const { name, meaning, common } = row.option;
       row.element.hidden = !offered.includes(row) || !(common || plain(`${name} ${meaning}`).includes(sought));
     }
-    const isSet = ({ fields }) => fields.slice(0, this.#isComparing ? 2 : 1).some(({ value }) => value.trim());
-    const count = offered.filter((row) => !row.option.common && isSet(row)).length;
-    byId("more-count").textContent = count ? `${count} set` : "";
+    const set = offered.filter((row) => !row.option.common && this.#places.some((place) => row.isSet(place)));
+    byId("more-count").textContent = set.length ? `${set.length} set` : "";
+    this.#askForDefaults();
+  }
+
+  /** Defaults give way to what is set, by rules that only the server knows. */
+  async #askForDefaults() {
+    const asked = ++this.#lastAsked;
+    const sample = this.#mode === "chat" ? { messages: [{ role: "user", content: "" }] } : {};
+    const answers = await Promise.allSettled(
+      this.#places.map((place) => ask("playground/defaults", bodyOf({ ...sample, options: this.values(place) }))),
+    );
+    if (asked !== this.#lastAsked) return;
+    const complaints = [];
+    answers.forEach(({ value, reason }, place) => {
+      if (reason) complaints.push(`${answers.length > 1 ? `${SIDES[place]}: ` : ""}${reason.message}`);
+      else for (const row of this.#rows) row.showDefault(place, value.defaults[row.option.name]);
+    });
+    byId("conflict").textContent = complaints.join("\n");
+    byId("conflict").hidden = !complaints.length;
   }
 }

@@ -2,7 +2,7 @@
 
 import { Answer } from "./answer.js";
 import { AnswerView } from "./answer-view.js";
-import { stream } from "./api.js";
+import { bodyOf, stream } from "./api.js";
 import { element } from "./dom.js";
 
 export class Turn {
@@ -51,9 +51,9 @@ export class Turn {
 
   /** Calls `onNews` when there is more to `draw`. A failure is shown in the turn, not thrown. */
   async run(signal, onNews) {
-    const { options, ...rest } = this.request;
-    const path = rest.messages ? "v1/chat/completions" : "v1/completions";
-    const body = { model: this.#model.name, ...rest, ...options, explain: true };
+    const { messages, options } = this.request;
+    const path = messages ? "v1/chat/completions" : "v1/completions";
+    const body = { model: this.#model.name, ...bodyOf(this.request), explain: true };
     try {
       for await (const event of stream(path, body, signal)) {
         for (const choice of event.choices) {
