@@ -4,10 +4,17 @@ import contextlib
 import threading
 import time
 
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
 from dunnock.server.app import create_app
 from dunnock.server.listening import address_of, listen, server_for
 
 NAME = "tiny"
+# The official client says this of every call to /v1/completions.
+LEGACY_ROUTE = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
+HTTP = httpx.Client(timeout=120, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def wait_until(condition, seconds=60):
@@ -33,3 +40,24 @@ def serving(model, name=NAME, defaults=None, **settings):
             server.should_exit = True
             thread.join(60)
             assert not thread.is_alive()
+
+
+def client_of(url, key="none"):
+    import openai
+
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120)
+
+
+def metric(url, name, **labels):
+    """One value from /metrics, as Prometheus reads it."""
+    text = HTTP.get(f"{url}/metrics").text
+    samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+def refusal(response, status=400):
+    """The error of a response, which must have this status and OpenAI's shape."""
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error

@@ -83,15 +83,12 @@ def execute(arguments: argparse.Namespace) -> int:
         if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             notice("Anyone who can reach this address can use the model. Consider --api-key.")
         server = server_for(app)
-
-        def finish(*_: object) -> None:
-            server.should_exit = True
-
-        # uvicorn passes the signal on once it has finished, which would end us with an error.
-        signal.signal(signal.SIGTERM, finish)
+        signal.signal(signal.SIGTERM, server.handle_exit)  # it may come as soon as this is said
         Output().write(f"Serving {name} at {address_of(listener)}\n")
         with _each_note_once():
             server.run([listener])
+    if server.was_interrupted:
+        raise KeyboardInterrupt
     return 0
 
 

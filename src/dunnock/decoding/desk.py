@@ -9,7 +9,7 @@ from dunnock.decoding.scoring import prompt_scoring
 from dunnock.decoding.speaker import Prompt, Speaker, Task
 from dunnock.decoding.watching import News, Watched
 from dunnock.engine import Job
-from dunnock.options import FIELDS, Options, is_on, resolve
+from dunnock.options import FIELDS, TRUNCATIONS, Options, is_on, resolve
 
 _ANY_LENGTH = {"overflow": "slide"}
 
@@ -20,11 +20,13 @@ class Desk:
     def __init__(self, speaker: Speaker, defaults: Mapping[str, object]) -> None:
         speaker.tasks([], defaults)  # a fault in them shows now, and a draft model is loaded
         resolved = resolve(defaults, speaker.defaults)
+        # Beams turn these off, but a request that asks for a draw needs them back.
+        idle = {"temperature", *TRUNCATIONS} - defaults.keys() if resolved.beams > 1 else set()
         joined = {
             name: value
             for name, field in FIELDS.items()
-            if (value := getattr(resolved, name)) != field.default
-        }
+            if name not in idle and (value := getattr(resolved, name)) != field.default
+        } | {name: value for name, value in speaker.defaults.items() if name in idle}
         self._draft = joined.pop("draft", None)
         self._speaker = dataclasses.replace(speaker, defaults=joined)
         self.scheduler = speaker.scheduler

@@ -135,6 +135,8 @@ class Exchange(Response):
     async def _write(self, content: bytes) -> None:
         """In slices, each of which waits for the client to take the last."""
         for start in range(0, len(content), _SLICE_BYTES):
+            if start:
+                await asyncio.sleep(0)  # others get a turn, and a client's leaving is seen
             part = content[start : start + _SLICE_BYTES]
             await self._send({"type": "http.response.body", "body": part, "more_body": True})
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import errno
+import signal
 import socket
+from types import FrameType
 from typing import cast
 
 import uvicorn
@@ -55,8 +57,18 @@ class _Connection(H11Protocol):
             self._deadline.cancel()
 
 
-def server_for(app: FastAPI) -> uvicorn.Server:
+class Server(uvicorn.Server):
     """On SIGTERM or Ctrl-C it takes no more requests, and finishes those that it has."""
+
+    was_interrupted = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own would die of the signal afterwards, though all has gone well."""
+        self.should_exit, self.was_interrupted = True, sig == signal.SIGINT
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # the next Ctrl-C waits for nothing
+
+
+def server_for(app: FastAPI) -> Server:
     config = uvicorn.Config(
         app,
         http=_Connection,
@@ -68,4 +80,4 @@ def server_for(app: FastAPI) -> uvicorn.Server:
         server_header=False,
         timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
     )
-    return uvicorn.Server(config)
+    return Server(config)

@@ -1,0 +1,124 @@
+"""Whose defaults apply, and models of every kind behind the same routes."""
+
+import json
+
+import pytest
+import tokenizers
+
+import dunnock
+from support import models, recurrent
+from support.needs import shared
+from support.serving import HTTP, refusal, serving
+
+
+def choices(url, route="completions", **fields):
+    response = HTTP.post(f"{url}/v1/{route}", json=fields)
+    assert response.is_success, response.text
+    return response.json()["choices"]
+
+
+def texts(url, **fields):
+    return [each["text"] for each in choices(url, **fields)]
+
+
+def reference(name):
+    folder = shared(f"checkpoints/{name}")
+    expected = json.loads((folder / "expected.json").read_text())
+    how = expected["load"]
+    tokenizer = how.get("tokenizer") and folder / how["tokenizer"]
+    return dunnock.load(folder / how["path"], tokenizer, settings=how.get("set")), expected
+
+
+def test_a_request_beats_a_flag_which_beats_the_model(tiny_copy):
+    models.edit_json(tiny_copy / "generation_config.json", top_k=3, max_new_tokens=5)
+    model = dunnock.load(tiny_copy, "bytes", threads=1)
+    with serving(model, defaults={"max_tokens": 30, "seed": 1, "min_p": 0.6}) as url:
+        for fields, options in (
+            ({}, {"min_p": 0.6}),
+            ({"min_p": 0, "top_k": 9}, {"top_k": 9}),
+            ({"mirostat": 2}, {"mirostat": 2}),  # min_p gives way, where it would conflict
+            ({"beams": 2}, {"beams": 2}),
+        ):
+            expected = model.generate("a", max_tokens=30, seed=1, **options)
+            assert texts(url, prompt="a", **fields) == [expected.text]
+
+
+def test_default_beams_give_way_to_a_draw(tiny):
+    options = {"prompt": "a", "max_tokens": 40, "seed": 1}
+    with serving(tiny, defaults={"beams": 3}) as url:
+        assert texts(url, **options, n=1) == [tiny.generate(**options, beams=3).text]
+        assert texts(url, **options, temperature=2) == [
+            tiny.generate(**options, temperature=2).text
+        ]
+        assert texts(url, **options, n=2) == [c.text for c in tiny.candidates(**options, samples=2)]
+
+
+def test_the_operators_draft_serves_the_requests_that_can_use_it(tiny, tiny_folder):
+    defaults = {"draft": dunnock.load(tiny_folder, "bytes"), "draft_tokens": 3}
+    options = {"prompt": "a", "max_tokens": 20, "seed": 1}
+    with serving(tiny, defaults=defaults) as url:
+        (choice,) = choices(url, **options)
+        assert choice["timing"]["accepted"] > 0
+        assert choice["text"] == tiny.generate(**options).text
+        assert texts(url, **options, beams=2) == [tiny.generate(**options, beams=2).text]
+
+
+def test_a_request_too_large_for_the_cache(tiny_folder):
+    with serving(dunnock.load(tiny_folder, "bytes", cache_mb=0.04)) as url:
+        for fields in ({"max_tokens": 150}, {"max_tokens": 0, "echo": True, "logprobs": 0}):
+            response = HTTP.post(f"{url}/v1/completions", json={"prompt": "a" * 150} | fields)
+            assert "cache" in refusal(response)["message"]
+        assert texts(url, prompt="a", regex="ok", max_tokens=5) == ["ok"]
+
+
+def test_a_recurrent_model(tiny):
+    model = recurrent.running(tiny, recurrent.recurrent_plan(False))
+    prompt, options = "word " * 80, {"max_tokens": 8, "seed": 1}
+    with serving(model) as url:
+        found = choices(url, prompt=prompt, n=2, echo=True, logprobs=0, **options)
+    expected = model.candidates(prompt, samples=2, **options)
+    assert [each["text"] for each in found] == [prompt + each.text for each in expected]
+    scored = found[0]["logprobs"]["token_logprobs"][1:400]
+    assert scored == pytest.approx(model.score(prompt).logprobs)
+
+
+def test_words_keep_their_spaces(tiny_folder, tmp_path):
+    words = {f"{'##' * (n % 2)}w{n}": n for n in range(256)}
+    library = tokenizers.Tokenizer(tokenizers.models.WordPiece(words, unk_token="w0"))
+    library.decoder = tokenizers.decoders.WordPiece()
+    library.save(str(tmp_path / "tokenizer.json"))
+    with serving(dunnock.load(tiny_folder, tmp_path / "tokenizer.json")) as url:
+        (choice,) = choices(url, prompt="w2", max_tokens=20, seed=1, logprobs=0)
+    assert "".join(choice["logprobs"]["tokens"]) == choice["text"]
+    assert " " in choice["text"]
+
+
+@pytest.mark.parametrize("name", ["nanogpt-char", "nanochat-2026-03", "qa-p", "bitnet-d"])
+def test_home_trained_models_give_their_scripts_text(name):
+    model, expected = reference(name)
+    prompt = expected["prompt"]
+    with serving(model) as url:
+        fields = {"prompt": prompt, "temperature": 0, "max_tokens": 32}
+        (choice,) = choices(url, **fields, echo=True, logprobs=1, explain=True)
+        if chat := expected.get("chat"):
+            fields = {"messages": chat["messages"], "max_tokens": 1, "explain": True}
+            assert choices(url, "chat/completions", **fields)[0]["prompt_tokens"] == chat["ids"]
+    assert choice["prompt_tokens"] == expected["prompt_ids"]
+    assert choice["text"] == prompt + model.generate(prompt, temperature=0, max_tokens=32).text
+    tokens = [step["chosen"]["token"] for step in choice["steps"]]
+    assert tokens[: len(tokens) - expected["stopped"]] == expected["greedy_ids"]
+    assert choice["logprobs"]["text_offset"][len(expected["prompt_ids"])] == len(prompt)
+
+
+def test_a_model_with_default_beams_and_a_two_way_prompt():
+    model, expected = reference("irex-prefix")
+    prompt = expected["prompt"]
+    greedy = model.generate(prompt, temperature=0, logprobs=0)
+    with serving(model) as url:
+        assert texts(url, prompt=prompt) == [model.generate(prompt).text]
+        (rest,) = choices(url, prompt=prompt, temperature=0, prefill=greedy.tokens[:2], logprobs=0)
+        scoring = {"prompt": prompt, "echo": True, "logprobs": 1}
+        assert (
+            "see each other" in refusal(HTTP.post(f"{url}/v1/completions", json=scoring))["message"]
+        )
+    assert rest["logprobs"]["token_logprobs"] == [each.logprob for each in greedy.logprobs[2:]]
