@@ -48,11 +48,18 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         command.add_argument("--debug", action="store_true", help="Show an error's traceback.")
         command.set_defaults(execute=module.execute)
     if arguments and arguments[0] in commands.choices:
-        # Only a command's own parser can take positional words on both sides of its flags.
-        return commands.choices[arguments[0]].parse_intermixed_args(
-            with_values_attached(arguments[1:])
-        )
+        return _parse_command(commands.choices[arguments[0]], arguments[1:])
     return parser.parse_args(arguments or ["--help"])
+
+
+def _parse_command(command: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """A command may set `last_flag`. What follows that is another program's, and is in `rest`."""
+    last_flag = command.get_default("last_flag")
+    end = words.index(last_flag) + 1 if last_flag in words else len(words)
+    # Only a command's own parser can take positional words on both sides of its flags.
+    return command.parse_intermixed_args(
+        with_values_attached(words[:end]), argparse.Namespace(rest=list(words[end:]))
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
