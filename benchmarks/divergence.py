@@ -1,28 +1,17 @@
 """What narrow weights cost in accuracy, for Dunnock and llama.cpp on the same ids."""
 
 import collections
-import statistics
 
-import numpy as np
 import transformers_peer
 from commands import say
 from contest import Row
 from entrants import EIGHT, FOUR, Entrants
-from numpy.typing import NDArray
 from results import Figure
+
+from dunnock.loading.divergence import Comparison
 
 _WINDOW, _WINDOWS = 512, 2
 _LIMITS = {EIGHT: None, FOUR: 0.08}
-
-
-def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
-    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-
-
-def _mean_kl(exact: NDArray[np.float32], narrow: NDArray[np.float32], vocabulary: int) -> float:
-    p, q = (_log_softmax(logits[:, :vocabulary]) for logits in (exact, narrow))
-    return float((np.exp(p) * (p - q)).sum(axis=1).mean())
 
 
 def divergence(entrants: Entrants) -> Row:
@@ -35,7 +24,7 @@ def divergence(entrants: Entrants) -> Row:
         ids = model.tokenizer.encode(file.read(32 * wanted))
     if len(ids) < wanted:
         raise SystemExit(f"{entrants.text} has {len(ids)} tokens, and {wanted:,} are needed.")
-    found = collections.defaultdict(list)
+    found = collections.defaultdict(Comparison)
     for start in range(0, wanted, _WINDOW):
         text, exact = model.tokenizer.decode(ids[start : start + _WINDOW]), None
         for width, limit in _LIMITS.items():
@@ -45,8 +34,9 @@ def divergence(entrants: Entrants) -> Row:
                 arguments = (entrants.folder, entrants.threads, window)
                 exact = entrants.apart("transformers", transformers_peer.logits, *arguments)
             ours = entrants.model(width).logits(window)
-            found[width.name, limit].append(_mean_kl(exact, ours, vocabulary))
-            found[f"llama.cpp {width.gguf}", None].append(_mean_kl(exact, theirs, vocabulary))
-    for (name, limit), means in found.items():
+            entries = {(width.name, limit): ours, (f"llama.cpp {width.gguf}", None): theirs}
+            for key, logits in entries.items():
+                found[key].add(exact[:, :vocabulary], logits[:, :vocabulary])
+    for (name, limit), comparison in found.items():
         work = f"Mean KL from float32 on {entrants.text.name}, {name}"
-        yield Figure(work, statistics.fmean(means), "nats", limit)
+        yield Figure(work, comparison.result().mean_kl, "nats", limit)
