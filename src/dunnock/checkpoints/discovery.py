@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dunnock.checkpoints.base3 import meta_of
-from dunnock.checkpoints.huggingface import WEIGHT_FILES, is_shard
+from dunnock.checkpoints.huggingface import WEIGHT_FILES, is_shard, weights_in
 from dunnock.checkpoints.llama2c import is_llama2c
 from dunnock.checkpoints.training import is_nanochat
 from dunnock.checkpoints.weight_file import WeightFile
@@ -48,25 +48,25 @@ def nearby_folders(checkpoint: Path) -> list[Path]:
     return list(dict.fromkeys([*above, Path.cwd()]))
 
 
-class _Found(NamedTuple):
+class Save(NamedTuple):
     path: Path
     run: str  # the path without what changes from one save to the next
     epoch: int
     step: int | None
 
 
-def _found(path: Path, folder: Path) -> _Found:
+def _found(path: Path, folder: Path) -> Save:
     name = path.relative_to(folder).as_posix()
     epochs, steps = _EPOCH.findall(name), _STEP.findall(name)
     name = _METRIC.sub("#", _STEP.sub("#", _EPOCH.sub("#", name)))
     if not steps:
         steps, name = _LAST_NUMBER.findall(name), _LAST_NUMBER.sub("#", name)
-    return _Found(path, name, int(epochs[-1]) if epochs else 0, int(steps[-1]) if steps else None)
+    return Save(path, name, int(epochs[-1]) if epochs else 0, int(steps[-1]) if steps else None)
 
 
-def _runs(folder: Path) -> list[list[_Found]]:
+def _runs(folder: Path) -> list[list[Save]]:
     """Newest first: runs by the time of their last save, and a run's saves by their numbers."""
-    by_name: dict[str, list[_Found]] = defaultdict(list)
+    by_name: dict[str, list[Save]] = defaultdict(list)
     for path in _checkpoints(folder):
         found = _found(path, folder)
         by_name[found.run].append(found)
@@ -77,7 +77,33 @@ def _runs(folder: Path) -> list[list[_Found]]:
     return sorted(runs, key=lambda run: (_nanochat_rank(run[0].path), _time(run[0])), reverse=True)
 
 
-def _time(found: _Found) -> tuple[float, Path]:
+def every_save(folder: Path) -> list[Save]:
+    """In no order. What is named like a run's saves and holds no weights yet is among them."""
+    # A Hugging Face folder may hold one model in two formats.
+    paths = [
+        path
+        for path in _checkpoints(folder)
+        if path.name not in WEIGHT_FILES or path == weights_in(path.parent)
+    ]
+    saves = [_found(path, folder) for path in paths]
+    known = {place for path in paths for place in (path, *path.parents)}
+    kinds = {kind: save for save in saves if (kind := _numbered_place(save.path, folder))}
+    for (parent, pattern), sibling in kinds.items():
+        for path in set(parent.iterdir()) - known:
+            if (found := _found(path, folder)).run == pattern and not is_shard(path):
+                saves.append(found._replace(run=sibling.run))
+    return saves
+
+
+def _numbered_place(path: Path, folder: Path) -> tuple[Path, str] | None:
+    """The parent and the pattern of the file or folder whose name has a save's step."""
+    for place in reversed([path, *path.parents[: len(path.relative_to(folder).parts) - 1]]):
+        if (found := _found(place, folder)).step is not None:
+            return place.parent, found.run
+    return None
+
+
+def _time(found: Save) -> tuple[float, Path]:
     return found.path.stat().st_mtime, found.path
 
 

@@ -1,0 +1,1 @@
+"""Measuring how good a model is. `docs/evaluation.md` describes it."""
