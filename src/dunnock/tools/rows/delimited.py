@@ -55,8 +55,7 @@ def read_delimited(path: Path, form: Format) -> Table:
         for record in itertools.islice(_records(path, dialect), 1, None):
             yield _row(record, places)
 
-    delimiter = "," if dialect.delimiter == _UNDIVIDED else dialect.delimiter
-    return Table(path, form, tuple(places), count, read, delimiter)
+    return Table(path, form, tuple(places), count, read)
 
 
 def _places(path: Path, names: list[str], empty: set[int]) -> dict[str, int]:
@@ -74,7 +73,9 @@ def _row(record: _Record, places: dict[str, int]) -> Row:
     number, cells, fault = record
     width = next(reversed(places.values())) + 1
     if not fault and (len(cells) < width or "".join(cells[width:]).strip()):
-        advice = "Add those that are missing" if len(cells) < width else "Quote any with a divider"
+        advice = (
+            "Add the rest" if len(cells) < width else "Quote any cell that has the delimiter in it"
+        )
         fault = (
             f"It has {len(cells)} cell{'s' * (len(cells) != 1)}, and the header has {width}. "
             f"{advice}."

@@ -13,7 +13,7 @@ from dunnock.errors import DunnockError, shown
 from dunnock.files import opened
 from dunnock.tools.rows.table import Format, Row, Table
 
-_ROWS_AT_ONCE = 256
+ROWS_AT_ONCE = 256
 _BUFFER_BYTES = 1 << 16  # with none, a row group's whole column is read at once
 _UNREADABLE = object()
 
@@ -37,7 +37,7 @@ def schema_of(path: Path) -> Any:
 def batches_of(path: Path) -> Iterator[Any]:
     with _parquet_file(path) as file:
         for group in range(file.num_row_groups):
-            yield from file.iter_batches(_ROWS_AT_ONCE, [group], use_threads=False)
+            yield from file.iter_batches(ROWS_AT_ONCE, [group], use_threads=False)
 
 
 def read_parquet(path: Path) -> Table:

@@ -1,6 +1,7 @@
 """What every reader gives: a table of rows, each with its values or its fault."""
 
 import base64
+import dataclasses
 import datetime
 import enum
 import importlib.util
@@ -64,7 +65,6 @@ class Table:
     columns: tuple[str, ...]
     count: int
     read: Callable[[], Iterator[Row]]
-    delimiter: str = ","
 
     def __iter__(self) -> Iterator[Row]:
         return self.read()
@@ -109,12 +109,16 @@ def as_data(value: object) -> object:
             return value
         case dict():
             return {str(key): as_data(each) for key, each in value.items()}
+        case tuple() if hasattr(value, "_asdict"):
+            return as_data(value._asdict())
         case list() | tuple():
             return [as_data(each) for each in value]
         case bytes():
             return base64.b64encode(value).decode()
         case datetime.date() | datetime.time():
             return value.isoformat()
+    if dataclasses.is_dataclass(value):
+        return {each.name: as_data(getattr(value, each.name)) for each in dataclasses.fields(value)}
     return str(value)
 
 

@@ -1,0 +1,108 @@
+"""Joining a Ray cluster, or starting one that stays on this machine's loopback."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import re
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dunnock.errors import DunnockError, shown
+
+LOCAL = "local"
+_ADDRESS = re.compile(r"local|auto|[^\s/]+:[0-9]{1,5}")
+_OBJECT_STORE_BYTES = 256 << 20  # it holds only prompts and answers, and spills to disk
+
+# Ray reads these as it is imported, and its processes inherit them.
+_ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DATA_LOG_LEVEL": "CRITICAL"}
+# This one, whatever its name says, has Ray bind to loopback. Otherwise it opens its ports to the
+# network, and finds its own address by the route to a public name server.
+_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def check_address(address: str) -> None:
+    if importlib.util.find_spec("ray") is None or importlib.util.find_spec("pyarrow") is None:
+        raise DunnockError("--ray needs Ray Data. Run `pip install 'dunnock[ray]'`.")
+    if "://" in address:
+        raise DunnockError(
+            f"Ray Data cannot run through {shown(address)}. Run the command on one of the "
+            "cluster's nodes, with --ray auto."
+        )
+    if not _ADDRESS.fullmatch(address):
+        raise DunnockError(
+            f"--ray takes HOST:PORT, auto, or nothing for a cluster on this machine, not "
+            f"{shown(address)}. If that is a file, put it before --ray."
+        )
+
+
+@contextlib.contextmanager
+def connected(address: str, cpus: int) -> Iterator[str]:
+    """Gives the cluster's address. `cpus` is the size of one that is started here."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_with_variables(_environment(address)))
+        import ray
+
+        quietly = {"logging_level": logging.CRITICAL, "log_to_driver": False}
+        if address == LOCAL:
+            # Not in $TMPDIR, which may be too long for the path of a socket.
+            folder = tempfile.mkdtemp(prefix="ray-", dir=os.environ.get("RAY_TMPDIR") or "/tmp")
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        stack.callback(ray.shutdown)
+        try:
+            if address == LOCAL:
+                context = _started(cpus, folder, quietly)
+            else:
+                context = ray.init(address, **quietly)
+        except Exception as error:  # Ray raises many kinds, and its own have no common base
+            action = "start a Ray cluster" if address == LOCAL else f"join Ray at {address}"
+            raise DunnockError(
+                f"Cannot {action}: {str(error).strip().rstrip('.')[:400]}. `ray status` shows a "
+                "running cluster. Without --ray the job runs on this machine."
+            ) from error
+        yield context.address_info["gcs_address"]
+
+
+def _environment(address: str) -> dict[str, str]:
+    if address != LOCAL:
+        return _ALWAYS
+    # With a token of its own, no other user can join, and nothing is left in the home folder.
+    is_chosen = any(name.startswith("RAY_AUTH_") for name in os.environ)
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    return _ALWAYS | _ON_LOOPBACK | ({} if is_chosen else token)
+
+
+@contextlib.contextmanager
+def _with_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _started(cpus: int, folder: str, settings: Mapping[str, object]) -> Any:
+    import ray
+    from ray._private.node import Node
+
+    # Even with no dashboard and no usage statistics, Ray starts the dashboard's process, which
+    # asks three clouds' metadata addresses where it is. No setting stops that.
+    start_api_server, Node.start_api_server = Node.start_api_server, lambda *_, **__: None
+    try:
+        return ray.init(
+            LOCAL,
+            num_cpus=cpus,
+            resources={"TPU": 0},  # on finding one, Ray would ask a metadata address too
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            _temp_dir=folder,
+            **settings,
+        )
+    finally:
+        Node.start_api_server = start_api_server
