@@ -18,7 +18,8 @@ _ADDRESS = re.compile(r"local|auto|[^\s/]+:[0-9]{1,5}")
 _OBJECT_STORE_BYTES = 256 << 20  # it holds only prompts and answers, and spills to disk
 
 # Ray reads these as it is imported, and its processes inherit them.
-_ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DATA_LOG_LEVEL": "CRITICAL"}
+_UNCOUNTED = {"RAY_USAGE_STATS_ENABLED": "0"}
+_QUIET = {"RAY_DATA_LOG_LEVEL": "CRITICAL", "RAY_BACKEND_LOG_LEVEL": "fatal"}
 # This one, whatever its name says, has Ray bind to loopback. Otherwise it opens its ports to the
 # network, and finds its own address by the route to a public name server.
 _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -67,12 +68,13 @@ def connected(address: str, cpus: int) -> Iterator[str]:
 
 
 def _environment(address: str) -> dict[str, str]:
+    always = _UNCOUNTED | {name: os.environ.get(name, level) for name, level in _QUIET.items()}
     if address != LOCAL:
-        return _ALWAYS
+        return always
     # With a token of its own, no other user can join, and nothing is left in the home folder.
     is_chosen = any(name.startswith("RAY_AUTH_") for name in os.environ)
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    return _ALWAYS | _ON_LOOPBACK | ({} if is_chosen else token)
+    return always | _ON_LOOPBACK | ({} if is_chosen else token)
 
 
 @contextlib.contextmanager

@@ -7,26 +7,24 @@ it, in what order, or how often Ray tries it.
 import contextlib
 import itertools
 import json
-import logging
 import os
+import sys
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from dunnock.backends.native.cores import default_threads
-from dunnock.errors import DunnockError, listed
+from dunnock.errors import DunnockError
 from dunnock.isa import chosen_isa
 from dunnock.notices import logger, notice
 from dunnock.tools.batch.asking import Answer, Asking
 from dunnock.tools.batch.cluster import connected
-from dunnock.tools.batch.identity import Identity, identity_of
-from dunnock.tools.batch.repeats import each_note_once
-from dunnock.tools.batch.sliding import Question, answers_to
+from dunnock.tools.batch.identity import Identity
+from dunnock.tools.batch.sliding import Question
 
 _LARGEST_BLOCK, _BLOCKS_TO_SHARE = 256, 4  # rows; and a small job's blocks for each worker
 # A dataset is held whole in Ray's object store, so a large input becomes several in turn.
 _BLOCKS_PER_WORKER, _DATASET_CHARACTERS = 256, 128 << 20
-_MOST_TRIES = 8  # or a block or a model that kills its worker would be tried for ever
 _PASSED_ON = ("NANOCHAT_BASE_DIR",)
 
 
@@ -42,7 +40,8 @@ class Spreading:
         self, questions: Iterator[Question], count: int, seed: int
     ) -> Generator[Answer, None, None]:
         cpus = self.threads * (self.workers or max(default_threads() // self.threads, 1))
-        with connected(self.address, cpus):
+        # Ray prints its news of dead workers.
+        with contextlib.redirect_stdout(sys.stderr), connected(self.address, cpus):
             import ray
 
             _configure(ray.data.DataContext.get_current())
@@ -82,19 +81,21 @@ class Spreading:
     def _mapped(self, dataset: Any, seed: int, room: int, workers: int) -> Any:
         import ray
 
+        from dunnock.tools.batch.worker import Orders, Tries, Worker
+
         environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         environment["DUNNOCK_ISA"] = chosen_isa().name
+        orders = Orders(self.ask, self.identity, seed, os.getcwd(), environment)
+        tries = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Tries).remote()
         pool = ray.data.ActorPoolStrategy(min_size=max(min(room, workers), 1), max_size=workers)
         return dataset.map_batches(
-            _Worker,
-            fn_constructor_args=(self, os.getcwd(), environment, seed),
+            Worker,
+            fn_constructor_args=(orders, tries),
             batch_size=None,
             batch_format="pyarrow",
             compute=pool,
             num_cpus=self.threads,
             num_gpus=self._gpus,
-            max_restarts=_MOST_TRIES,
-            max_task_retries=_MOST_TRIES,
         )
 
 
@@ -119,73 +120,16 @@ def _next_dataset(questions: Iterator[Question], size: int, workers: int) -> Any
 
 
 def _in_order(dataset: Any) -> Iterator[Answer]:
-    waiting: dict[int, str] = {}
+    waiting: dict[int, list[Answer]] = {}
     due = 0
     for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         for item in batch.to_pylist():
-            if item["failure"]:
-                raise DunnockError(item["failure"])
-            for note in json.loads(item["notes"]):
+            reply = json.loads(item["reply"])
+            if reply["failure"]:
+                raise DunnockError(reply["failure"])
+            for note in reply["notes"]:
                 notice(note)
-            waiting[item["block"]] = item["answers"]
+            waiting[item["block"]] = reply["answers"]
         while due in waiting:
-            yield from json.loads(waiting.pop(due))
+            yield from waiting.pop(due)
             due += 1
-
-
-class _Notes(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.messages: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.messages.append(record.getMessage())
-
-
-class _Worker:
-    """One model. What stops it goes back as data, which Ray neither wraps nor tries again."""
-
-    def __init__(self, job: Spreading, folder: str, environment: dict[str, str], seed: int) -> None:
-        self._seed, self._failure = seed, ""
-        self._notes = _Notes()
-        os.environ.update(environment)
-        with contextlib.suppress(OSError):  # a hub name or a whole path needs no such folder
-            os.chdir(folder)
-        try:
-            self._asking = job.ask()
-            _check_same(identity_of(self._asking, job.identity.parts["input"]), job.identity)
-        except DunnockError as error:
-            self._fail(
-                f"{error} Every node needs the same Dunnock, and the same files at the same "
-                "paths. If their CPUs differ, set DUNNOCK_ISA to a set that all of them have."
-            )
-        logger.addHandler(self._notes)  # those of loading have been given already
-
-    def __call__(self, batch: Any) -> dict[str, list[object]]:
-        items = [self._answered(item) for item in batch.to_pylist()]
-        return {name: [item[name] for item in items] for name in items[0]}
-
-    def _answered(self, item: dict[str, Any]) -> dict[str, object]:
-        answers: list[Answer] = []
-        self._notes.messages.clear()
-        if not self._failure:
-            questions = (Question(*each) for each in json.loads(item["questions"]))
-            try:
-                with each_note_once():
-                    answers = list(answers_to(questions, self._asking, self._seed))
-            except DunnockError as error:
-                self._fail(str(error))
-        texts = {"answers": json.dumps(answers), "notes": json.dumps(self._notes.messages)}
-        return {"block": item["block"], "failure": self._failure, **texts}
-
-    def _fail(self, message: str) -> None:
-        import ray
-
-        self._failure = f"On the Ray worker at {ray.util.get_node_ip_address()}: {message}"
-
-
-def _check_same(own: Identity, wanted: Identity) -> None:
-    if own.arithmetic != wanted.arithmetic:
-        raise DunnockError(f"It runs {own.arithmetic}, and the job is for {wanted.arithmetic}.")
-    if differences := own.differences(wanted):
-        raise DunnockError(f"It differs from this machine in its {listed(differences)}.")

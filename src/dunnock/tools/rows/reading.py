@@ -9,7 +9,7 @@ from dunnock.tools.rows.delimited import read_delimited
 from dunnock.tools.rows.lines import read_json_lines, read_text_lines
 from dunnock.tools.rows.table import Format, Table, format_of
 
-_START_BYTES = 64
+_START_BYTES, _STRAY_NULS = 64, 2
 
 
 def read_rows(path: str | os.PathLike[str]) -> Table:
@@ -31,7 +31,7 @@ def read_rows(path: str | os.PathLike[str]) -> Table:
         from dunnock.tools.rows.parquet import read_parquet
 
         table = read_parquet(path)
-    elif b"\0" in start or start.startswith((b"\xff\xfe", b"\xfe\xff")):
+    elif start.count(0) > _STRAY_NULS or start.startswith((b"\xff\xfe", b"\xfe\xff")):
         raise DunnockError(f"{path} is not UTF-8 text, but UTF-16 or binary. Save it as UTF-8.")
     elif form is Format.TEXT:
         table = read_text_lines(path)
