@@ -122,12 +122,28 @@ def test_one_model_is_in_memory_at_a_time(results, tmp_path, text_file, monkeypa
     assert len(earlier) == len({row["loss"] for row in rows}) == 3
 
 
+def test_files_that_only_their_own_code_can_read(results, tmp_path, text_file):
+    adapter = """
+def build(checkpoint):
+    torch.manual_seed(torch.load(checkpoint)["seed"])
+    return Net(64, 2, 72)
+"""
+    own_model.save_project(tmp_path, extra=adapter)
+    (tmp_path / "net.pt").unlink()
+    for seed in (1, 2):
+        torch.save({"seed": seed}, tmp_path / f"seed_{seed}.pt")
+    code = "--code", f"{tmp_path}/model.py:build", "--backend", "module", "--window", 72
+    assert len({row["loss"] for row in results(tmp_path, text_file, *BYTES, *code)}) == 2
+
+
 def test_pairs_over_a_folder(run_eval, refusal, run, tmp_path):
     (path := tmp_path / "a.csv").write_text("prompt,answer\na,never this\nb,\n")
     plot = tmp_path / "curve.svg"
     status, output, errors = run_eval(run, path, *BYTES, "-n", 2, "--plot", plot)
     assert (status, output.count("0.00%"), errors.count("Line 3:")) == (2, 4, 1)
-    assert "Exact match, %" in plot.read_text()
+    assert all(
+        f">{text}<" in plot.read_text() for text in ("Exact match, %", "ckpt_*.pt", "best.pt")
+    )
     assert "--misses is for one checkpoint" in refusal(run, path, "--misses")
 
 

@@ -2,7 +2,6 @@
 
 import json
 import random
-import subprocess
 import sys
 
 import datasets
@@ -23,10 +22,8 @@ from support.needs import shared
 @pytest.fixture(scope="module", autouse=True)
 def offline(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        cache = tmp_path_factory.mktemp("datasets")
-        for name, value in {"HF_HUB_OFFLINE": 1, "HF_DATASETS_CACHE": cache}.items():
-            patch.setattr(datasets.config, name, value)
-            patch.setenv(name, str(value))
+        patch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+        patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("datasets"))
         yield
 
 
@@ -206,21 +203,6 @@ def test_results_reach_the_cache_as_they_come(tiny, tmp_path):
     cached.dbdict.close()
 
 
-# Without PyTorch, and without a look through the thousands of tasks that come with the harness.
-_COMMAND = """
-import functools, json, sys
-from importlib.machinery import PathFinder
-find = PathFinder.find_spec
-absent = "torch", "transformers"
-PathFinder.find_spec = lambda name, *more: None if name in absent else find(name, *more)
-from lm_eval.tasks import TaskManager
-TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)
-from dunnock.cli.main import main
-status = max(main(["eval", *words]) for words in json.loads(sys.argv[1]))
-sys.exit(status or "torch" in sys.modules)
-"""
-
-
 def test_both_spellings_of_the_command(tasks, tmp_path):
     evaluating.save_with_tokenizer(folder := tmp_path / "model", "gpt2")
     (tmp_path / "run.yaml").write_text(f"model_args: {{pretrained: {folder}, bits: 8}}")
@@ -238,14 +220,7 @@ def test_both_spellings_of_the_command(tasks, tmp_path):
     ]
     rest = "--include_path", str(tasks), "--tasks", ",".join(evaluating.TASKS), "-o"
     commands = [[*words, *rest, f"out{n}.json"] for n, words in enumerate(spellings)]
-    done = subprocess.run(
-        [sys.executable, "-c", _COMMAND, json.dumps(commands)],
-        capture_output=True,
-        text=True,
-        cwd=tmp_path,
-        check=False,
-    )
-    assert done.returncode == 0, done.stderr
+    done = evaluating.without_pytorch(commands, tmp_path)
     assert done.stdout.count("|bits_per_byte") == len(spellings)
     assert done.stderr.count("A batch size is not needed") == 1
     expected = figures(evaluated(HarnessModel(dunnock.load(folder, bits=8)), tasks))

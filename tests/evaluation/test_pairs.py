@@ -62,6 +62,9 @@ def test_numbers_and_several_right_answers(results, oracle, tmp_path):
     *misses, result = results(*oracle, path, "--misses")
     assert [miss["expected"] for miss in misses] == [["0"], ["2.50"]]
     assert counts(result) == (2, 4, 0)
+    floats = pyarrow.table({"prompt": ["a"] * 3, "answer": [12.0, 12.5, float("nan")]})
+    pyarrow.parquet.write_table(floats, tmp_path / "a.parquet")
+    assert counts(results(*oracle, tmp_path / "a.parquet", status=2)[0]) == (1, 2, 1)
 
 
 def test_bad_rows_are_reported_in_their_place(run_eval, results, oracle, tmp_path):

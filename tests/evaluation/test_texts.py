@@ -97,6 +97,7 @@ def test_a_recurrent_model_with_no_start_token(tiny, text_file, hybrid):
     ids, corpus = list(text_file.read_bytes()), open_corpus(text_file)
     found = perplexity(model, corpus, Manner())
     assert found.window == (2048 if hybrid else 1 << 20)
+    assert Manner(stride=64).sizes(model._speaker) == (2048, 64)
     assert found.tokens == found.bytes == len(ids) - 1
     assert found.loss * found.tokens == pytest.approx(nats(model.logits(ids[:-1]), ids))
     cut, total = (

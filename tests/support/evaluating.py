@@ -1,7 +1,10 @@
 """Texts, tokenizers and brute-force figures for the tests of `dunnock eval`."""
 
 import json
+import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import tokenizers
@@ -9,9 +12,8 @@ from tokenizers import decoders, pre_tokenizers, processors
 
 from support import models
 
-_WORDS = (
-    "the ferry leaves north pier at seven and gulls follow it 1234567 café 東京 🙂 don't".split()
-)
+_SENTENCE = "the ferry leaves north pier at seven and gulls follow it 1234567 café 東京 🙂 don't"
+_WORDS = _SENTENCE.split()
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content | trim }}</s>\n"
     "{% endfor %}{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
@@ -118,3 +120,33 @@ def save_tasks(folder):
         listed = {"task": name, "metric_list": [{"metric": each} for each in names]}
         (folder / f"{name}.yaml").write_text(json.dumps(common | own | listed))
     return folder
+
+
+# Without PyTorch, and without a look through the thousands of tasks that come with the harness.
+_COMMAND = """
+import functools, json, sys
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+absent = "torch", "transformers"
+PathFinder.find_spec = lambda name, *more: None if name in absent else find(name, *more)
+from lm_eval.tasks import TaskManager
+TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)
+from dunnock.cli.main import main
+status = max(main(["eval", *words]) for words in json.loads(sys.argv[1]))
+sys.exit(status or "torch" in sys.modules)
+"""
+
+
+def without_pytorch(commands, folder):
+    """Runs these arguments of `dunnock eval` in one new process, offline. All must succeed."""
+    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / ".datasets")}
+    done = subprocess.run(
+        [sys.executable, "-c", _COMMAND, json.dumps(commands)],
+        capture_output=True,
+        text=True,
+        cwd=folder,
+        env=os.environ | offline,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    return done

@@ -37,6 +37,7 @@ _OF_LOAD = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
+    parser._option_string_actions["--step"].help = "Default: every checkpoint of a folder."
     parser.add_argument(
         "file",
         metavar="FILE",
@@ -53,8 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plot",
         metavar="IMAGE",
-        help="Draw a folder's results over training steps, as .png, .svg or .pdf. A folder's "
-        "checkpoints are all measured, unless --step picks one.",
+        help="Draw a folder's results over training steps, as .png, .svg or .pdf.",
     )
     group = parser.add_argument_group("on a text")
     group.add_argument(

@@ -26,7 +26,8 @@ def evaluate(arguments: argparse.Namespace, measure: Measure) -> int:
     named = [each for each in (arguments.model, arguments.ckpt) if each is not None]
     stages = []
     if arguments.step is None and len(named) < 2:
-        stages = stages_in(next(iter(named), None), arguments.source, arguments.model_tag)
+        place = next(iter(named), None), arguments.source, arguments.model_tag
+        stages = stages_in(*place, has_code=arguments.code is not None)
     with _each_said_once():
         return _of_folder(arguments, measure, stages) if stages else _of_model(arguments, measure)
 

@@ -33,7 +33,9 @@ class Pairs:
         prompt = _text(self.prompt_column, values.get(self.prompt_column))
         right = values.get(self.answer_column)
         choices = (right or [None]) if isinstance(right, list) else [right]
-        return prompt, [_text(self.answer_column, each).strip() for each in choices]
+        # Parquet keeps no spelling, and one gap turns a column of whole numbers into floats.
+        wholes = [int(each) for each in choices if isinstance(each, float) and each.is_integer()]
+        return prompt, [_text(self.answer_column, each).strip() for each in [*choices, *wholes]]
 
 
 def _text(column: str, value: object) -> str:

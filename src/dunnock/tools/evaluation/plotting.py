@@ -5,10 +5,12 @@ import math
 import os
 from collections import defaultdict
 from pathlib import Path
+from string import digits
 from typing import TYPE_CHECKING
 
 from dunnock.errors import DunnockError, listed
 from dunnock.notices import notice
+from dunnock.text.streams import shared_length
 from dunnock.tools.evaluation.saves import Stage, counts_by_epoch
 
 if TYPE_CHECKING:
@@ -53,14 +55,14 @@ def drawn(figures: dict[Stage, float], title: str, measure: str) -> "Figure":
         runs[stage.run].append(stage)
     figure = Figure(figsize=(7.5, 4.5), layout="constrained")
     axes = figure.add_subplot()
-    for run, stages in runs.items():
+    for stages in runs.values():
         values = [figures[each] if math.isfinite(figures[each]) else math.nan for each in stages]
         axes.plot(
             [places[each] for each in stages],
             values,
             "D" if len(stages) == 1 else "o-" if len(stages) <= _MOST_MARKED else "-",
             markersize=5,
-            label=stages[0].name if len(stages) == 1 else run.replace("#", "*"),
+            label=_pattern([each.name for each in stages]),
         )
     if 1 < len(runs) <= _MOST_NAMED:
         axes.legend(frameon=False)
@@ -70,6 +72,18 @@ def drawn(figures: dict[Stage, float], title: str, measure: str) -> "Figure":
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def _pattern(names: list[str]) -> str:
+    """Such as `ckpt_*.pt`."""
+    if len(names) == 1:
+        return names[0]
+    start, end = _shared_start(names), _shared_start([name[::-1] for name in names])
+    return f"{start}*{end[::-1]}"
+
+
+def _shared_start(names: list[str]) -> str:
+    return names[0][: shared_length(min(names), max(names))].rstrip(digits)
 
 
 def _places(stages: list[Stage]) -> tuple[str, dict[Stage, int]]:

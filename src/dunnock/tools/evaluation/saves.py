@@ -26,7 +26,9 @@ class Stage:
     step: int | None
 
 
-def stages_in(named: str | None, source: str | None, tag: str | None) -> list[Stage]:
+def stages_in(
+    named: str | None, source: str | None, tag: str | None, *, has_code: bool = False
+) -> list[Stage]:
     """Empty unless the command line names a folder with several checkpoints."""
     in_nanochat = source is not None or tag is not None
     top = nanochat_base() if in_nanochat and named is None else locate(named, None, None, None)
@@ -44,23 +46,23 @@ def stages_in(named: str | None, source: str | None, tag: str | None) -> list[St
         for done, save in enumerate(saves):
             progress.reach(done)
             try:
-                stages.append(_stage(save, folder))
-            except NoWeightsError:
-                others.append(save.path.relative_to(folder))
+                stages.append(_stage(save, folder, open_checkpoint(save.path).step))
+            except NoWeightsError:  # a data set, say, or a list of losses
+                others.append(_stage(save, folder, None))
+            except DunnockError:  # loading it will say why, or its own code will know how
+                stages.append(_stage(save, folder, None))
+    if has_code and not stages:  # which may read any format
+        stages, others = others, []
     if len(stages) < 2:
         return []
     if others:
-        notice(f"These hold no weights, and are left out: {listed(sorted(others))}.")
+        notice(
+            f"These hold no weights, and are left out: {listed(sorted(s.name for s in others))}."
+        )
     return _in_order(stages)
 
 
-def _stage(save: Save, folder: Path) -> Stage:
-    try:
-        recorded = open_checkpoint(save.path).step
-    except NoWeightsError:
-        raise
-    except DunnockError:  # loading it will say why, or its own code will know how
-        recorded = None
+def _stage(save: Save, folder: Path, recorded: int | None) -> Stage:
     is_inside = save.path.name in WEIGHT_FILES and save.path.parent != folder
     name = (save.path.parent if is_inside else save.path).relative_to(folder).as_posix()
     return Stage(save.path, name, save.run, save.epoch, save.step if recorded is None else recorded)

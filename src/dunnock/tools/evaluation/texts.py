@@ -26,7 +26,7 @@ class Manner:
     specials: bool = False
 
     def sizes(self, speaker: Speaker) -> tuple[int, int]:
-        if self.window is None and carries_state(speaker):
+        if self.window is None and self.stride is None and carries_state(speaker):
             window = stride = LONGEST_RECURRENT_RUN
         else:
             window = self.window or min(speaker.context, LONGEST_DEFAULT_WINDOW)

@@ -12,6 +12,7 @@ from dunnock.options import SEEDS, TRUNCATIONS, checked_options, resolve
 from dunnock.tools.evaluation.answering import without_chance
 
 _NAMES = {
+    "eos_token_id": "stop_tokens",
     "max_gen_toks": "max_tokens",
     "no_repeat_ngram_size": "no_repeat_ngram",
     "num_beams": "beams",
