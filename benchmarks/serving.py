@@ -1,7 +1,8 @@
 """`dunnock serve` beside the library, in turns on one machine, and under a mixed load.
 
 The server is a process of its own, and shares the cores with the clients, as on a laptop. Rates
-are new tokens over the whole time of a call, prompt included.
+are new tokens over the whole time of a call, prompt included. By default the load runs on a tiny
+random model, with a cache so small that it is full after the warm-up, so later growth is a leak.
 """
 
 import argparse
@@ -13,8 +14,10 @@ import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -48,8 +51,8 @@ def _prompt(chance: random.Random, words: int) -> str:
 
 
 @contextlib.contextmanager
-def _server(source: str, bits: int) -> Iterator[tuple[str, psutil.Process]]:
-    command = [sys.executable, "-m", "dunnock", "serve", source, "--bits", str(bits)]
+def _server(*arguments: object) -> Iterator[tuple[str, psutil.Process]]:
+    command = [sys.executable, "-m", "dunnock", "serve", *map(str, arguments)]
     with subprocess.Popen([*command, "--port", "0", "--quiet"], stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout
@@ -178,9 +181,23 @@ async def _speed(url: str, arguments: argparse.Namespace) -> None:
             print(f"| {work} | {cells} | {target} |", flush=True)
 
 
+@contextlib.contextmanager
+def _for_the_load(source: str | None) -> Iterator[list[str]]:
+    if source:
+        yield [source]
+        return
+    sys.path.append(str(Path(__file__).parent.parent / "tests"))
+    from support.models import save_random
+
+    with tempfile.TemporaryDirectory() as folder:
+        save_random(folder)
+        yield [folder, "--tokenizer", "bytes", "--cache-mb", "4"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--load-model", help="For the load, as stored and with the usual cache.")
     parser.add_argument("--bits", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=128, help="Of each text, in the speed rows.")
     parser.add_argument("--rounds", type=int, default=7)
@@ -189,10 +206,10 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="Only show that it runs.")
     arguments = parser.parse_args()
     if arguments.only != "load":
-        with _server(arguments.model, arguments.bits) as (url, _):
+        with _server(arguments.model, "--bits", arguments.bits) as (url, _):
             asyncio.run(_speed(url, arguments))
     if arguments.only != "speed":
-        with _server(arguments.model, arguments.bits) as (url, process):
+        with _for_the_load(arguments.load_model) as flags, _server(*flags) as (url, process):
             asyncio.run(_load(url, process, 40 if arguments.tiny else arguments.requests))
 
 

@@ -1,14 +1,15 @@
 """Whose defaults apply, and models of every kind behind the same routes."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
 
 import dunnock
-from support import models, recurrent
+from support import models, own_model, recurrent
 from support.needs import shared
-from support.serving import HTTP, refusal, serving
+from support.serving import HTTP, NAME, refusal, serving
 
 
 def choices(url, route="completions", **fields):
@@ -41,6 +42,39 @@ def test_a_request_beats_a_flag_which_beats_the_model(tiny_copy):
         ):
             expected = model.generate("a", max_tokens=30, seed=1, **options)
             assert texts(url, prompt="a", **fields) == [expected.text]
+
+
+def test_a_models_own_length_is_cut_to_the_limit(tiny_copy, caplog):
+    models.edit_json(tiny_copy / "generation_config.json", max_new_tokens=32_768)
+    with serving(dunnock.load(tiny_copy, "bytes", threads=1)) as url:
+        assert texts(url, prompt="a", regex="ok") == ["ok"]
+    assert "cut to the limit, 16,384" in caplog.text
+
+
+def test_a_module_that_runs_as_it_is(tmp_path):
+    own_model.save_project(tmp_path)
+    path = tmp_path / "net.pt"
+    model = dunnock.load(path, "bytes", code=tmp_path / "model.py", backend="module")
+    options = {"prompt": "abc", "max_tokens": 6, "seed": 1}
+    with serving(model) as url:
+        found = choices(url, **options, n=2, echo=True, logprobs=0)
+    expected = model.candidates(**options, samples=2)
+    assert [each["text"] for each in found] == ["abc" + each.text for each in expected]
+    assert found[0]["logprobs"]["token_logprobs"][1:3] == pytest.approx(model.score("abc").logprobs)
+
+
+def test_lm_evaluation_harness_reads_the_librarys_scores(tiny):
+    """Its own request and parser. Its transport needs an extra that nothing else does."""
+    from lm_eval.models.openai_completions import LocalCompletionsAPI as Api
+
+    prompt = list(b"The ferry")
+    endings = [tiny.generate(prompt, temperature=0, max_tokens=4).tokens, list(b" sails")]
+    body = Api._create_payload(SimpleNamespace(model=NAME), [prompt + each for each in endings])
+    with serving(tiny) as url:
+        answer = HTTP.post(f"{url}/v1/completions", json=body).json()
+    totals, are_greedy = zip(*Api.parse_logprobs(answer, ctxlens=[len(prompt)] * 2), strict=True)
+    assert totals == pytest.approx([tiny.score(each, prompt).total for each in endings])
+    assert are_greedy == (True, False)
 
 
 def test_default_beams_give_way_to_a_draw(tiny):

@@ -1,6 +1,7 @@
 """Bad requests get a clear refusal in OpenAI's shape, and the server goes on."""
 
 import json
+import sys
 import typing
 
 import httpx
@@ -59,6 +60,13 @@ def post(url, route, **fields):
 )
 def test_bodies(url, body, cause):
     assert cause in refusal(HTTP.post(url + COMPLETIONS, content=body))["message"]
+
+
+def test_values_at_the_edge_of_pythons_stack(url):
+    for depth in range(sys.getrecursionlimit() - 30, sys.getrecursionlimit()):
+        for name in ("stop", "json_schema"):
+            body = f'{{"{name}": {{"a": {"[" * depth}{"]" * depth}}}}}'
+            refusal(HTTP.post(url + COMPLETIONS, content=body))
 
 
 def test_a_body_as_an_editor_saves_it(url):

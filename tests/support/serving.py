@@ -45,7 +45,15 @@ def serving(model, name=NAME, defaults=None, **settings):
 def client_of(url, key="none"):
     import openai
 
-    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120)
+    direct = openai.DefaultHttpxClient(trust_env=False, timeout=120)
+    closing = {"Connection": "close"}  # so that a client which is dropped holds no socket
+    return openai.OpenAI(
+        base_url=f"{url}/v1",
+        api_key=key,
+        max_retries=0,
+        http_client=direct,
+        default_headers=closing,
+    )
 
 
 def metric(url, name, **labels):

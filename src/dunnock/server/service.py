@@ -6,15 +6,32 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from dunnock.model import Model
+from dunnock.errors import DunnockError
+from dunnock.model import Desk, Model
+from dunnock.notices import notice
 from dunnock.server import fields, limits, values
 from dunnock.server.answers import Answer
 from dunnock.server.driver import Driver
+from dunnock.server.errors import ApiError
 from dunnock.server.metrics import Metrics
 from dunnock.server.work import Work
 
 _WORKERS = 8
 _Result = TypeVar("_Result")
+
+
+def _desk_within_limits(model: Model, defaults: Mapping[str, object]) -> Desk:
+    """A request that sets no option must be served."""
+    own = model.info.defaults.get("max_tokens", 0)
+    if own > limits.NEW_TOKENS and "max_tokens" not in defaults:
+        notice(f"The model's max_tokens of {own:,} is cut to the limit, {limits.NEW_TOKENS:,}.")
+        defaults = {**defaults, "max_tokens": limits.NEW_TOKENS}
+    desk = model._desk(defaults)
+    try:
+        limits.check_options(desk.options({}), 1)
+    except ApiError as error:
+        raise DunnockError(f"With these flags a plain request would be refused: {error}") from None
+    return desk
 
 
 class Service:
@@ -23,8 +40,7 @@ class Service:
     ) -> None:
         self.name = name
         self.places, self.taken = places, 0
-        self._desk = desk = model._desk(defaults)
-        limits.check_options(desk.options({}), 1)
+        self._desk = desk = _desk_within_limits(model, defaults)
         self.driver = Driver(desk)
         self.metrics = Metrics(lambda: self.taken, lambda: desk.scheduler.jobs)
         self._workers = ThreadPoolExecutor(_WORKERS, "dunnock-worker")
@@ -43,5 +59,8 @@ class Service:
         return await asyncio.wrap_future(self._workers.submit(function))
 
     def prepared(self, body: bytes, *, is_chat: bool) -> Answer:
-        ask = fields.read(values.parsed(body), self.name, is_chat=is_chat)
+        try:
+            ask = fields.read(values.parsed(body), self.name, is_chat=is_chat)
+        except RecursionError:  # in parsing, or in quoting a value for a message
+            raise ApiError("The body is nested too deeply. Flatten it.") from None
         return Answer(Work(self._desk, ask), self._desk.tokenizer, self.name)

@@ -19,8 +19,6 @@ def parsed(body: bytes) -> Fields:
         raise ApiError(
             "The body holds half of a surrogate pair, which is no character. Send whole ones."
         ) from None
-    except RecursionError:
-        raise ApiError("The body is nested too deeply. Flatten it.") from None
     except ValueError as error:
         raise ApiError(f"The body is not valid JSON: {error}. Correct it.") from None
     return as_object(value, "The body", None)
