@@ -59,7 +59,8 @@ def test_the_table_goes_on_past_a_damaged_file(run_eval, run, text_file, tmp_pat
     assert ["Failed: " in row for row in rows] == [False, True, False, False, True]
     assert {len(row) for row in rows if "Failed" not in row} == {len(header)}
     assert "left out: losses.pt" in errors
-    assert errors.count("The files do not record activation") == 1
+    assert errors.count("The files do not record activation") == errors.count("Loaded ") == 1
+    assert "Checkpoint 5 of 5" in errors
     assert matplotlib.image.imread(tmp_path / "curve.png").std() > 0
 
 

@@ -116,12 +116,11 @@ def test_options_give_what_a_batch_gives(results, tiny, tiny_folder, tmp_path, f
 
 def test_chat(results, tmp_path):
     reference, tokenizer = evaluating.save_with_tokenizer(tmp_path, "gpt2")
-    ids = tokenizer.apply_chat_template(
-        [{"role": "user", "content": "the ferry"}], add_generation_prompt=True
-    )["input_ids"]
+    turns = [{"role": "system", "content": "it"}, {"role": "user", "content": "the ferry"}]
+    ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
     reply = tokenizer.decode(models.reference_greedy(reference, ids, 6))
     path = write_jsonl(tmp_path / "a.jsonl", [("the ferry", reply)])
-    assert results(tmp_path, path, "-n", 6, "--chat")[0]["matched"] == 1
+    assert results(tmp_path, path, "-n", 6, "--chat", "--system", "it")[0]["matched"] == 1
     assert results(tmp_path, path, "-n", 6)[0]["matched"] == 0
 
 
@@ -133,14 +132,15 @@ def test_a_models_template_beams_and_ranking_stay(results, tmp_path, name):
     greedy = write_jsonl(tmp_path / "b.jsonl", [(r["text"], r["greedy"]) for r in requests])
     assert results(folder, best)[0]["exact_match"] == 1
     assert results(folder, greedy, "-t", 0)[0]["exact_match"] == 1
+    assert results(folder, greedy, "-t", 0, "--raw")[0]["exact_match"] < 1
 
 
 def test_other_columns(results, refusal, oracle, tmp_path):
     (path := tmp_path / "a.csv").write_text("Question,Gold\na,12\n")
-    assert "--prompt-column names another" in refusal(*oracle, path)
-    columns = "--prompt-column", "question", "--answer-column"
+    assert "as in --prompt" in refusal(*oracle, path)
+    columns = "--prompt", "Q: {question}", "--answer-column"
     assert counts(results(*oracle, path, *columns, "gold")[0]) == (1, 1, 0)
-    assert "both prompt and answer" in refusal(*oracle, path, *columns, "Question")
+    assert "both in the prompt and the answer" in refusal(*oracle, path, *columns, "Question")
 
 
 @pytest.mark.parametrize(
@@ -150,11 +150,19 @@ def test_other_columns(results, refusal, oracle, tmp_path):
         (["--kl-from", 0], "--kl-from is for a text"),
         (["--logprobs", 0], "--logprobs reports on tokens"),
         (["--chat", "--template", "{prompt}"], "conflict"),
+        (["--system", "Be brief."], "without --chat"),
         (["--stop-tokens", "nothing"], "dunnock: In stop_tokens"),
     ],
 )
 def test_flags_that_do_not_fit(refusal, oracle, tmp_path, flags, message):
     assert message in refusal(*oracle, write_jsonl(tmp_path / "a.jsonl", PAIRS), *flags)
+
+
+def test_a_prompt_is_cut_only_on_request(results, tiny_folder, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [("a" * 161, "never this"), ("a", "never this")])
+    words = tiny_folder, path, "--tokenizer", "bytes", "-n", 1
+    assert counts(results(*words, status=2)[0]) == (0, 1, 1)
+    assert counts(results(*words, "--overflow", "crop")[0]) == (0, 2, 0)
 
 
 def test_a_file_with_no_sound_row(refusal, oracle, tmp_path):

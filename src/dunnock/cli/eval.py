@@ -14,10 +14,7 @@ from dunnock.options import FIELDS
 
 _OF_TEXTS = ("window", "stride", "specials", "kl_from")
 _OF_PAIRS = (
-    "prompt_column",
-    "answer_column",
-    "chat",
-    "misses",
+    *("prompt", "answer_column", "raw", "chat", "system", "misses"),
     *FIELDS,
     *(f"no_{n}" for n in FIELDS),
 )
@@ -36,6 +33,7 @@ _OF_LOAD = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [MODEL] (FILE [flags] | [flags] --harness ...)"
     add_model_flags(parser)
     parser._option_string_actions["--step"].help = "Default: every checkpoint of a folder."
     parser.add_argument(
@@ -80,9 +78,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "on prompts and answers", "Decoding is greedy, unless the options below ask for a draw."
     )
-    group.add_argument("--prompt-column", metavar="NAME", help="Default: prompt.")
+    group.add_argument(
+        "-p", "--prompt", metavar="TEXT", help="Text around columns in braces. Default: {prompt}."
+    )
     group.add_argument("--answer-column", metavar="NAME", help="Default: answer.")
+    group.add_argument("--raw", action="store_true", help="Short for --template '{prompt}'.")
     group.add_argument("--chat", action="store_true", help="Send each prompt as a user's message.")
+    group.add_argument("--system", metavar="TEXT", help="With --chat, a message before each.")
     group.add_argument("--misses", action="store_true", help="Print each wrong answer.")
     add_option_flags(parser)
     parser.set_defaults(last_flag="--harness", show=None)

@@ -14,9 +14,11 @@ from dunnock.cli.terminal import Output, report
 from dunnock.errors import DunnockError, shown
 from dunnock.model import LONGEST_CONTEXT, Model
 from dunnock.notices import logger
-from dunnock.options import Integer, checked, checked_options, resolve
+from dunnock.options import Integer, checked, checked_options
+from dunnock.tools.batch.asking import Asking
+from dunnock.tools.evaluation.chance import without_chance
 from dunnock.tools.evaluation.corpus import open_corpus
-from dunnock.tools.evaluation.pairs import BadRow, Miss, exact_match, open_pairs, options_for_pairs
+from dunnock.tools.evaluation.pairs import BadRow, Miss, exact_match, open_pairs
 from dunnock.tools.evaluation.texts import Manner, compare_widths, perplexity
 
 Figures = dict[str, Any]
@@ -107,30 +109,34 @@ class OnPairs(Measure):
     )
 
     def __init__(self, arguments: argparse.Namespace, path: Path) -> None:
+        if arguments.raw + arguments.chat + bool(arguments.template) > 1:
+            raise DunnockError("--raw, --template and --chat conflict. Give one of them.")
+        if arguments.system is not None and not arguments.chat:
+            raise DunnockError("--system has no effect without --chat. Add that too.")
         given = given_options(arguments)
         self._given = checked_options({"top_k" if k == SHORT_K else k: v for k, v in given.items()})
-        if arguments.chat and "template" in given:
-            raise DunnockError("--chat and --template conflict. Give one of them.")
+        template = self._given.pop("template", "{prompt}" if arguments.raw else None)
         self._arguments, self._output, self._reported = arguments, Output(), set[BadRow]()
         self.path = path
-        self._pairs = open_pairs(path, arguments.prompt_column, arguments.answer_column)
+        self._pairs = open_pairs(path, arguments.prompt, template, arguments.answer_column)
 
     def take(self, model: Model, load: Load) -> Figures:
-        options = options_for_pairs(model, self._given)
-        logger.info("Options: %s", in_force(resolve(options, model.info.defaults)))
-        found = exact_match(model, self._pairs, options, self._report, chat=self._arguments.chat)
-        return dataclasses.asdict(found)
+        options, arguments = without_chance(self._given, model.info.defaults), self._arguments
+        asking = Asking(model, self._pairs.prompts, options, {}, arguments.chat, arguments.system)
+        asking.check()
+        logger.info("Options: %s", in_force(asking.resolved))
+        return dataclasses.asdict(exact_match(asking, self._pairs, self._report))
 
     def _report(self, row: Miss | BadRow) -> None:
-        place = self._pairs.table.place(row.row)
         if isinstance(row, BadRow) and row not in self._reported:  # by an earlier checkpoint
             self._reported.add(row)
-            report(f"{place}: {row.error}")
+            report(row.error)
         if not self._arguments.misses:
             return
         if self._arguments.json:
             self._output.write(as_json(dataclasses.asdict(row)))
         elif isinstance(row, Miss):
+            place = self._pairs.table.place(row.row)
             cut = "" if row.finish_reason == "stop" else f" (cut off: {row.finish_reason})"
             expected = " or ".join(shown(each, 500) for each in row.expected)
             self._output.write(

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from dunnock.cli.terminal import Output
 from dunnock.errors import DunnockError
 from dunnock.model import Model
 from dunnock.notices import logger
+from dunnock.tools.batch.repeats import each_note_once
 from dunnock.tools.evaluation.plotting import check_plot, save_plot
 from dunnock.tools.evaluation.saves import Stage, stages_in
 
@@ -28,7 +30,7 @@ def evaluate(arguments: argparse.Namespace, measure: Measure) -> int:
     if arguments.step is None and len(named) < 2:
         place = next(iter(named), None), arguments.source, arguments.model_tag
         stages = stages_in(*place, has_code=arguments.code is not None)
-    with _each_said_once():
+    with each_note_once():
         return _of_folder(arguments, measure, stages) if stages else _of_model(arguments, measure)
 
 
@@ -51,10 +53,12 @@ def _of_folder(arguments: argparse.Namespace, measure: Measure, stages: list[Sta
     output, table, status = Output(), _Table(measure, stages), 0
     plotted: dict[Stage, float] = {}
     for number, stage in enumerate(stages, 1):
-        logger.info("Checkpoint %d of %d: %s", number, len(stages), stage.name)
+        if number == 1 or not sys.stdout.isatty():  # or else the rows show it
+            logger.info("Checkpoint %d of %d: %s", number, len(stages), stage.name)
         place = {"model": str(stage.path), "ckpt": None, "source": None, "model_tag": None}
         try:
-            figures = _taken(argparse.Namespace(**vars(arguments) | place), measure)
+            with _no_description() if number > 1 else contextlib.nullcontext():
+                figures = _taken(argparse.Namespace(**vars(arguments) | place), measure)
             plotted[stage] = figures[measure.columns[0].key]
         except DunnockError as error:
             if arguments.debug:
@@ -112,18 +116,14 @@ class _Table:
 
 
 @contextlib.contextmanager
-def _each_said_once() -> Iterator[None]:
-    """Checkpoints and rows share most of their notes. Progress may repeat itself."""
-    said = set()
+def _no_description() -> Iterator[None]:
+    """Lines about each model would break up the table. Notes and progress still show."""
 
-    def is_new(record: logging.LogRecord) -> bool:
-        if (message := record.getMessage()) in said and not message.endswith("%"):
-            return False
-        said.add(message)
-        return True
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO or record.getMessage().endswith("%")
 
-    logger.addFilter(is_new)
+    logger.addFilter(is_shown)
     try:
         yield
     finally:
-        logger.removeFilter(is_new)
+        logger.removeFilter(is_shown)

@@ -1,18 +1,18 @@
 """Exact match on prompts and their answers."""
 
+import contextlib
+import itertools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from dunnock.decoding.speaker import Task
 from dunnock.errors import DunnockError, shown
-from dunnock.model import Model
 from dunnock.notices import Progress, notice
-from dunnock.options import SEEDS
-from dunnock.tools.evaluation.answering import answers, without_chance
+from dunnock.tools.batch.asking import ANSWER, ERROR, FINISH_REASON, Asking
+from dunnock.tools.batch.prompts import Prompts, prompts_of
+from dunnock.tools.batch.sliding import Question, answers_to
 from dunnock.tools.rows import Format, Row, Table, as_text, find_column, read_rows
 from dunnock.tools.rows.table import _EXTENSIONS
 
@@ -20,31 +20,41 @@ from dunnock.tools.rows.table import _EXTENSIONS
 @dataclass(frozen=True)
 class Pairs:
     table: Table
-    prompt_column: str
+    prompts: Prompts
     answer_column: str
 
-    def of(self, row: Row) -> tuple[str, list[str]]:
-        """The prompt, and each answer that counts as right."""
-        if row.fault:
-            raise DunnockError(row.fault)
-        values = row.values
-        if row.source and any(isinstance(each, float | list) for each in values.values()):
-            values = json.loads(row.source, parse_float=str)  # 2.50 is not the answer 2.5
-        prompt = _text(self.prompt_column, values.get(self.prompt_column))
-        right = values.get(self.answer_column)
+    def __iter__(self) -> Iterator[tuple[Question, int, list[str]]]:
+        """Each with its row's number, and the answers that count as right."""
+        for index, row in enumerate(self.table):
+            place = self.table.place(row.number)
+            try:
+                cells, right = self.prompts.cells(row), self._right(row)
+            except DunnockError as error:
+                yield Question(index, place, [], str(error)), row.number, []
+            else:
+                yield Question(index, place, cells), row.number, right
+
+    def _right(self, row: Row) -> list[str]:
+        right = row.values.get(self.answer_column)
+        if row.source and isinstance(right, float | list):  # 2.50 is not the answer 2.5
+            right = json.loads(row.source, parse_float=str)[self.answer_column]
         choices = (right or [None]) if isinstance(right, list) else [right]
         # Parquet keeps no spelling, and one gap turns a column of whole numbers into floats.
         wholes = [int(each) for each in choices if isinstance(each, float) and each.is_integer()]
-        return prompt, [_text(self.answer_column, each).strip() for each in [*choices, *wholes]]
+        return [self._text(each) for each in [*choices, *wholes]]
+
+    def _text(self, value: object) -> str:
+        column = shown(self.answer_column)
+        if isinstance(value, dict | list | bytes):
+            raise DunnockError(f"Its {column} must be text or a number, not {shown(value)}.")
+        is_gap = isinstance(value, float) and math.isnan(value)  # as pandas writes one
+        if is_gap or not (text := _compared(as_text(value))):
+            raise DunnockError(f"Its {column} is empty or missing.")
+        return text
 
 
-def _text(column: str, value: object) -> str:
-    if isinstance(value, dict | list | bytes):
-        raise DunnockError(f"Its {shown(column)} must be text or a number, not {shown(value)}.")
-    is_gap = isinstance(value, float) and math.isnan(value)  # as pandas writes one
-    if is_gap or not (text := as_text(value)).strip():
-        raise DunnockError(f"Its {shown(column)} is empty or missing.")
-    return text.replace("\r\n", "\n")
+def _compared(text: str) -> str:
+    return text.replace("\r\n", "\n").strip()
 
 
 def holds_rows(path: Path) -> bool:
@@ -52,13 +62,14 @@ def holds_rows(path: Path) -> bool:
     return _EXTENSIONS.get(path.suffix.lower(), Format.TEXT) is not Format.TEXT
 
 
-def open_pairs(path: Path, prompt_column: str | None, answer_column: str | None) -> Pairs:
+def open_pairs(path: Path, prompt: str | None, template: str | None, column: str | None) -> Pairs:
+    """`prompt` and `template` are patterns over the columns, and `column` has the answers."""
     table = read_rows(path)
-    prompts = find_column(table, prompt_column or "prompt", "--prompt-column names another.")
-    rights = find_column(table, answer_column or "answer", "--answer-column names another.")
-    if prompts == rights:
-        raise DunnockError(f"The column {shown(prompts)} is both prompt and answer. Name two.")
-    return Pairs(table, prompts, rights)
+    prompts = prompts_of(table, prompt, template)
+    answers = find_column(table, column or "answer", "--answer-column names another.")
+    if any(pattern and answers in pattern.fields for pattern in (prompts.prompt, prompts.template)):
+        raise DunnockError(f"The column {shown(answers)} is both in the prompt and the answer.")
+    return Pairs(table, prompts, answers)
 
 
 @dataclass(frozen=True)
@@ -73,7 +84,7 @@ class Miss:
 @dataclass(frozen=True)
 class BadRow:
     row: int
-    error: str
+    error: str  # which begins with its place
 
 
 @dataclass(frozen=True)
@@ -84,51 +95,30 @@ class Matches:
     bad_rows: int
 
 
-def options_for_pairs(model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
-    """They are tried at once, as a bad option is no fault of any row."""
-    options = {"seed": 0} | without_chance(given, model.info.defaults)
-    model._speaker.tasks([], options)
-    return options
-
-
-def exact_match(
-    model: Model,
-    pairs: Pairs,
-    options: Mapping[str, Any],
-    report: Callable[[Miss | BadRow], None],
-    *,
-    chat: bool = False,
-) -> Matches:
-    """`options` come from `options_for_pairs`. Row i, counted from 0, uses `seed + i`."""
-    speaker, path = model._speaker, pairs.table.path
-
-    def task_of(item: tuple[int, Row]) -> Task:
-        own = {**options, "seed": (options["seed"] + item[0]) % SEEDS}
-        prompt, _ = pairs.of(item[1])
-        if chat:
-            return speaker.chat_task([{"role": "user", "content": prompt}], own)
-        return speaker.tasks([prompt], own)[0]
-
-    matched = rows = bad_rows = ran_on = 0
-    with Progress("Answering", pairs.table.count) as progress:
-        for (index, row), outcome in answers(speaker, enumerate(pairs.table), task_of):
-            progress.reach(index)
-            if isinstance(outcome, DunnockError):
-                bad_rows += 1
-                report(BadRow(row.number, str(outcome)))
+def exact_match(asking: Asking, pairs: Pairs, report: Callable[[Miss | BadRow], None]) -> Matches:
+    """The answers are those that `dunnock batch` gives, with the same options and seed."""
+    ahead, behind = itertools.tee(pairs)
+    answers = answers_to((question for question, _, _ in ahead), asking, asking.options["seed"])
+    matched = rows = ran_on = 0
+    with contextlib.closing(answers), Progress("Answering", pairs.table.count) as progress:
+        for answer, (question, number, expected) in zip(answers, behind, strict=True):
+            progress.reach(question.row)
+            if ERROR in answer:
+                report(BadRow(number, answer[ERROR]))
                 continue
             rows += 1
-            prompt, expected = pairs.of(row)
-            if (got := outcome.text.replace("\r\n", "\n").strip()) in expected:
+            if (got := _compared(answer[ANSWER])) in expected:
                 matched += 1
             else:
-                ran_on += outcome.finish_reason != "stop" and got.startswith(tuple(expected))
-                report(Miss(row.number, prompt, expected, got, outcome.finish_reason))
+                ran_on += answer[FINISH_REASON] != "stop" and got.startswith(tuple(expected))
+                report(Miss(number, " ".join(question.cells), expected, got, answer[FINISH_REASON]))
     if not rows:
-        raise DunnockError(f"No row of {path} could be answered. Mend those that were reported.")
+        raise DunnockError(
+            f"No row of {pairs.table.path} could be answered. Mend those that were reported."
+        )
     if ran_on > matched:
         notice(
             "Some answers begin rightly, and run on to their limit. Say where an answer ends with "
             "--stop, as in --stop $'\\n'."
         )
-    return Matches(matched / rows, matched, rows, bad_rows)
+    return Matches(matched / rows, matched, rows, pairs.table.count - rows)

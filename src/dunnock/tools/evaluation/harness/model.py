@@ -6,7 +6,6 @@ from typing import Any, Self
 
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import postprocess_generated_text
 from lm_eval.utils import simple_parse_args_string
 
 from dunnock.decoding.speaker import Task
@@ -15,8 +14,7 @@ from dunnock.loading import LONGEST_CONTEXT
 from dunnock.model import Model, load
 from dunnock.notices import Progress, notice
 from dunnock.options import Flag, Integer, Kind, checked
-from dunnock.tools.evaluation.answering import answers
-from dunnock.tools.evaluation.harness.generation import options_of
+from dunnock.tools.evaluation.harness.generation import options_of, texts_of
 from dunnock.tools.evaluation.harness.prompts import Prompts
 from dunnock.tools.evaluation.harness.scores import scores_of
 from dunnock.tools.evaluation.windows import LONGEST_RECURRENT_RUN, carries_state
@@ -136,28 +134,26 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return totals
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        speaker, tokenizer = self._speaker, self._speaker.tokenizer
-        markers, were_cut, stops = set(tokenizer.specials.values()), [], {}
+        speaker, were_cut = self._speaker, []
 
-        def task_of(item: tuple[int, Any]) -> Task:
-            number, (context, keys) = item[0], item[1].args
-            ids = self.tok_encode(context) or [self.prefix_token_id]
-            options = options_of(speaker, keys, len(ids), number)
-            # Where the answer alone may fill the context, as in many small models, it slides.
-            room = max(self.max_length - options["max_tokens"], 0) or self.max_length
-            were_cut.append(len(ids) > room)
-            stops[number] = options["stop"]
-            return speaker.tasks([ids[-room:]], options)[0]
+        def task_of(number: int, request: Any) -> Task:
+            context, keys = request.args
+            try:
+                ids = self.tok_encode(context) or [self.prefix_token_id]
+                options = options_of(speaker, keys, len(ids), number)
+                # Where the answer alone may fill the context, as in many small models, it slides.
+                room = max(self.max_length - options["max_tokens"], 0) or self.max_length
+                were_cut.append(len(ids) > room)
+                return speaker.tasks([ids[-room:]], options)[0]
+            except DunnockError as error:
+                raise DunnockError(f"In the task {request.task_name}: {error}") from error
 
-        texts = []
+        texts, tasks = [], (task_of(*each) for each in enumerate(requests))
         with Progress("Answering", len(requests)) as progress:
-            for (number, request), outcome in answers(speaker, enumerate(requests), task_of):
-                if isinstance(outcome, DunnockError):
-                    raise DunnockError(f"In the task {request.task_name}: {outcome}") from outcome
-                text = tokenizer.decode([n for n in outcome.tokens if n not in markers])
-                texts.append(postprocess_generated_text(text, stops.pop(number), None))
-                self.cache_hook.add_partial("generate_until", request.args, texts[-1])
-                progress.reach(number)
+            for text, request in zip(texts_of(speaker, tasks), requests, strict=True):
+                self.cache_hook.add_partial("generate_until", request.args, text)
+                texts.append(text)
+                progress.reach(len(texts))
         self._note_cut(sum(were_cut), len(requests))
         return texts
 
