@@ -5,6 +5,7 @@ import ipaddress
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from dunnock.tools.batch import spreading
 from support import models, own_model
 from support.batching import batch, prompts_file, wait_until
 
+ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # for those who join a cluster too
 CLUSTER = """
 import sys
 from dunnock.tools.batch.cluster import connected
@@ -68,7 +70,7 @@ def surroundings(tmp_path_factory):
 def cluster(surroundings, tmp_path_factory):
     """Its nodes have another working folder, and would choose another instruction set."""
     environment = surroundings | {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # those who join it keep to loopback too
+        **ON_LOOPBACK,
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
@@ -152,7 +154,8 @@ def test_a_job_moves_to_ray_and_back_and_outlives_a_worker(here, model, cluster,
 
     (here / "hold").write_text("b")
     on_ray = start([*words, "--ray", cluster.address], cluster.environment)
-    assert (worker := held_worker(here, on_ray)) != on_ray.pid
+    worker = held_worker(here, on_ray)
+    assert worker != on_ray.pid
     os.kill(worker, signal.SIGKILL)
     (here / "hold").write_text("c")
     wait_until(lambda: answered() > 600, on_ray)
@@ -186,6 +189,16 @@ def test_a_worker_with_other_weights_answers_nothing(here, tiny_copy, cluster, s
     status, errors = finished(process)
     assert (status, "differs from this machine in its weights" in errors) == (2, True), errors
     assert (here / "out.csv.job/answers.jsonl").read_bytes() == b""
+
+
+def test_an_address_where_nothing_listens_is_refused(here, model, surroundings, start):
+    prompts_file(here / "in.txt", 1)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        words = *model, "in.txt", "-o", "out.csv", "--ray", f"127.0.0.1:{deaf.getsockname()[1]}"
+        status, errors = finished(start(words, surroundings | ON_LOOPBACK))
+    assert (status, "Cannot join Ray" in errors, "refused" in errors) == (2, True, True), errors
+    assert batch(*model, "in.txt", "-o", "out.csv", "-n", 1) == 0  # a job with no answer gives way
 
 
 def test_a_cluster_of_its_own_keeps_to_loopback_and_ends(here, model, surroundings, start):

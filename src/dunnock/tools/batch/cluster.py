@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from dunnock.errors import DunnockError, shown
 
 LOCAL = "local"
 _ADDRESS = re.compile(r"local|auto|[^\s/]+:[0-9]{1,5}")
+_SECONDS_TO_CONNECT = 10
 _OBJECT_STORE_BYTES = 256 << 20  # it holds only prompts and answers, and spills to disk
 
 # Ray reads these as it is imported, and its processes inherit them.
@@ -57,12 +59,12 @@ def connected(address: str, cpus: int) -> Iterator[str]:
             if address == LOCAL:
                 context = _started(cpus, folder, quietly)
             else:
-                context = ray.init(address, **quietly)
+                context = ray.init(_reached(address), **quietly)
         except Exception as error:  # Ray raises many kinds, and its own have no common base
             action = "start a Ray cluster" if address == LOCAL else f"join Ray at {address}"
             raise DunnockError(
-                f"Cannot {action}: {str(error).strip().rstrip('.')[:400]}. `ray status` shows a "
-                "running cluster. Without --ray the job runs on this machine."
+                f"Cannot {action}: {str(error).strip().rstrip('.')[:400]}. Put that right, or "
+                "drop --ray to run the job in this process."
             ) from error
         yield context.address_info["gcs_address"]
 
@@ -87,6 +89,16 @@ def _with_variables(variables: Mapping[str, str]) -> Iterator[None]:
         for name in variables:
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+def _reached(address: str) -> str:
+    """Ray itself would wait a quarter of an hour for an address where nothing listens."""
+    from ray._private.services import canonicalize_bootstrap_address
+
+    found: str = canonicalize_bootstrap_address(address)
+    host, _, port = found.rpartition(":")
+    socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_CONNECT).close()
+    return found
 
 
 def _started(cpus: int, folder: str, settings: Mapping[str, object]) -> Any:
