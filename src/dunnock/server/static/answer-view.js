@@ -4,13 +4,20 @@ import { element } from "./dom.js";
 import { bandOf, counted, percent, probabilityOf, spelling, whole } from "./format.js";
 
 const ENDINGS = {
-  stop: "Ended by itself or at a stop",
+  stop: "Finished",
   length: "Reached the length limit",
   cancelled: "Stopped",
   failed: "Cut short",
 };
 
-/** For each token's span: its `piece`, its `answer` and its `turn`. */
+// Each of these gets a mark, so that there is something to see and to click.
+const SHAPELESS = /((?!\t)[\p{Cc}\p{Bidi_Control}\u200b\ufeff])/u;
+
+// A browser lays out a whole block again when it grows, so a long text is several. A block ends at
+// a newline if it can. These count tokens.
+const [SHORTEST_BLOCK, LONGEST_BLOCK, TOKENS_A_LINE] = [100, 1000, 16];
+
+/** For each token's span: its `piece`, its `view`, and its `place` among the view's tokens. */
 export const origins = new WeakMap();
 
 function tokenSpan({ text, steps }) {
@@ -29,11 +36,8 @@ function tokenSpan({ text, steps }) {
     span.classList.add("unsaid");
     span.dataset.mark = spelled;
   }
-  // A character with no shape gets a mark, so that there is something to see and to click.
-  for (const part of text.split(/([\p{Cc}\p{Bidi_Control}\u200b\ufeff])/u).filter(Boolean)) {
-    if (/^[^\P{Cc}\t]|^[\p{Bidi_Control}\u200b\ufeff]/u.test(part)) {
-      span.append(element("span", { "data-mark": part === "\n" ? "↵" : "·" }));
-    }
+  for (const part of text.split(SHAPELESS).filter(Boolean)) {
+    if (SHAPELESS.test(part)) span.append(element("span", { "data-mark": part === "\n" ? "↵" : "·" }));
     span.append(part);
   }
   return span;
@@ -51,38 +55,54 @@ function figures({ ending, steps, given }) {
 }
 
 export class AnswerView {
+  /** Their spans, in order. */
+  tokens = [];
   #shown = 0;
-  #hasTabStop = false;
+  #block;
+  #blockStart = 0;
+  #tabStop = null;
 
   /** `opening` is a prompt that the text simply continues. */
   constructor(answer, turn, opening) {
     this.answer = answer;
     this.turn = turn;
-    const prompt = opening ? element("span", { class: "prompt" }, opening) : null;
+    this.#block = element("span", { class: "block" }, opening ? element("span", { class: "prompt" }, opening) : null);
     const attributes = { class: "text", role: "group", "aria-label": "The model’s text" };
-    this.text = element("div", { ...attributes, "aria-describedby": "token-keys", dir: "auto" }, prompt);
+    this.text = element("div", { ...attributes, "aria-describedby": "token-keys", dir: "auto" }, this.#block);
     this.figures = element("p", { class: "hint figures" });
     this.element = element("div", { class: "answer" }, this.text, this.figures);
   }
 
-  /** Adds only what is new, so a long text costs no more a token than a short one. */
+  /** Adds what is new. */
   update() {
-    const { answer, turn } = this;
+    const { answer } = this;
     answer.place();
-    for (; this.#shown < answer.pieces.length; this.#shown++) {
-      const piece = answer.pieces[this.#shown];
-      if (piece.gap) this.text.append(piece.gap);
-      if (!piece.steps.length) {
-        this.text.append(piece.text);
-        continue;
-      }
-      const span = tokenSpan(piece);
-      if (!this.#hasTabStop) span.tabIndex = 0;
-      this.#hasTabStop = true;
-      origins.set(span, { piece, answer, turn });
-      this.text.append(span);
-    }
+    for (; this.#shown < answer.pieces.length; this.#shown++) this.#add(answer.pieces[this.#shown]);
     this.element.ariaBusy = String(!answer.ending);
     this.figures.textContent = answer.ending ? figures(answer) : "";
+  }
+
+  /** The whole text is one stop for Tab. */
+  makeTabStop(token) {
+    if (this.#tabStop) this.#tabStop.tabIndex = -1;
+    this.#tabStop = token;
+    token.tabIndex = 0;
+  }
+
+  #add(piece) {
+    const length = this.#shown - this.#blockStart;
+    const isNewLine = length >= SHORTEST_BLOCK && this.answer.pieces[this.#shown - 1].text.endsWith("\n");
+    if (isNewLine || length >= LONGEST_BLOCK) {
+      this.#block.style.setProperty("--lines", Math.ceil(length / TOKENS_A_LINE));
+      this.#blockStart = this.#shown;
+      this.text.append((this.#block = element("span", { class: "block" })));
+    }
+    if (piece.gap) this.#block.append(piece.gap);
+    if (!piece.steps.length) return this.#block.append(piece.text);
+    const span = tokenSpan(piece);
+    origins.set(span, { piece, view: this, place: this.tokens.length });
+    this.tokens.push(span);
+    if (!this.#tabStop) this.makeTabStop(span);
+    this.#block.append(span);
   }
 }

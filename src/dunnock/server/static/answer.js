@@ -5,10 +5,12 @@
 // spaces between words.
 
 const decoded = (steps, stream) => {
+  if (steps.length === 1 && !steps[0].chosen.text.includes("\ufffd")) return steps[0].chosen.text;
   const bytes = Uint8Array.from(steps.flatMap((step) => step.chosen.bytes));
   return new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytes, { stream });
 };
 const LONGEST_CHARACTER = 4; // in bytes, and so in tokens
+const LONGEST_GAP = 8;
 
 /** How many of these steps make whole characters, or 0 if more must come first. */
 function wholeCount(steps, start) {
@@ -23,7 +25,10 @@ function wholeCount(steps, start) {
 export class Answer {
   text = "";
   steps = [];
-  /** Each has its `text`, the `steps` from number `first` that wrote it, and a `gap` before it. */
+  /**
+   * Each has its `text`, the `steps` from number `first` that wrote it, any `gap` of text before it
+   * that no step wrote, and any start of the steps' spelling that was `dropped` from the text.
+   */
   pieces = [];
   /** How many of the steps were given to the server as a prefill. */
   given = 0;
@@ -41,7 +46,7 @@ export class Answer {
   branch(index, contender, isEnd) {
     const branch = new Answer();
     const place = this.pieces.findIndex(({ first, steps }) => index < first + steps.length);
-    const { first, gap } = this.pieces[place];
+    const { first, gap, dropped = "" } = this.pieces[place];
     const picked = { ...this.steps[index], chosen: contender, isPicked: true };
     branch.steps = [...this.steps.slice(0, index), picked];
     branch.given = branch.steps.length;
@@ -50,8 +55,9 @@ export class Answer {
     branch.#placedSteps = first;
     branch.#placedText = branch.text.length;
     // If the token leaves a character unfinished, the server's text will begin with all of it.
+    const spelled = decoded(branch.steps.slice(first), true);
     if (isEnd) branch.ending = { reason: "stop" };
-    else branch.text += gap + decoded(branch.steps.slice(first), true);
+    else branch.text += gap + (spelled.startsWith(dropped) ? spelled.slice(dropped.length) : spelled);
     return branch;
   }
 
@@ -78,12 +84,17 @@ export class Answer {
 
   /** What the text has next for tokens that spell this, or null if it is too early to say. */
   #find(spelled) {
-    const ahead = this.text.slice(this.#placedText, this.#placedText + spelled.length + 1);
-    if (ahead.startsWith(spelled)) return { gap: "", text: spelled };
-    if (spelled.startsWith(ahead)) return this.ending && { gap: "", text: ahead };
-    if (ahead === ` ${spelled}`) return { gap: " ", text: spelled };
+    const ahead = this.text.slice(this.#placedText, this.#placedText + LONGEST_GAP + spelled.length);
+    for (const gap of ["", " "]) {
+      if (ahead.startsWith(gap + spelled)) return { gap, text: spelled };
+      if ((gap + spelled).startsWith(ahead)) return this.ending && { gap, text: ahead.slice(gap.length) };
+    }
+    // At the start, a token that is missing is one that healing spelled again, and may well recur.
+    const place = this.#placedText ? ahead.indexOf(spelled) : -1;
+    if (place >= 0) return { gap: ahead.slice(0, place), text: spelled };
     for (let cut = 1; ; cut++) {
-      if (ahead.startsWith(spelled.slice(cut))) return { gap: "", text: spelled.slice(cut) };
+      const [dropped, text] = [spelled.slice(0, cut), spelled.slice(cut)];
+      if (ahead.startsWith(text)) return { gap: "", dropped, text };
     }
   }
 }

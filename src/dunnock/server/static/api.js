@@ -2,6 +2,8 @@
 
 import { askForKey, keptKey } from "./key.js";
 
+const LONGEST_STINT = 30; // milliseconds
+
 /** A BigInt is written in full, as a seed may be too large for a Number. */
 export function toJson(value) {
   if (typeof value === "bigint") return String(value);
@@ -40,10 +42,15 @@ export async function ask(path, body) {
 export async function* stream(path, body, signal) {
   const response = await send(path, { ...body, stream: true }, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
+  let [unfinished, rested] = ["", performance.now()];
   while (true) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
     if (done) throw new Error("The connection was lost before the text ended.");
+    // A tiny model can write faster than this reads, and the page must still hear of Stop.
+    if (!document.hidden && performance.now() - rested > LONGEST_STINT) {
+      await new Promise((resolve) => setTimeout(resolve));
+      rested = performance.now();
+    }
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data:"))) {

@@ -9,8 +9,8 @@ import { roveWithin } from "./roving.js";
 import { Settings, SIDES } from "./settings.js";
 
 const WORDS = {
-  complete: { label: "Prompt", placeholder: "Write a prompt", run: "Run", keys: "Ctrl+Enter" },
-  chat: { label: "Message", placeholder: "Write a message", run: "Send", keys: "Enter" },
+  complete: { label: "Prompt", placeholder: "Write a prompt", run: "Run", keys: "Ctrl+Enter", clear: "Clear output" },
+  chat: { label: "Message", placeholder: "Write a message", run: "Send", keys: "Enter", clear: "New chat" },
 };
 
 class Playground {
@@ -73,10 +73,11 @@ class Playground {
 
   #showMode() {
     const mode = this.#mode;
-    const { label, placeholder, run, keys } = WORDS[mode];
+    const { label, placeholder, run, keys, clear } = WORDS[mode];
     byId("prompt-label").textContent = label;
     byId("prompt").placeholder = placeholder;
     byId("run").textContent = run;
+    byId("clear").textContent = clear;
     byId("keys").textContent = `${keys} to ${run.toLowerCase()}`;
     byId("mode-note").textContent = this.#model.notes[mode] ?? "";
     byId("system-part").hidden = mode !== "chat";
@@ -88,7 +89,9 @@ class Playground {
     const isComparing = byId("compare").checked;
     document.body.classList.toggle("comparing", isComparing);
     this.#settings.show(this.#mode, isComparing);
-    if (!isComparing) this.#panes[1].stop();
+    const [first, second] = this.#panes;
+    if (!isComparing) second.stop();
+    else if (this.#mode === "chat") second.join(first);
   }
 
   /** Only a narrow page has to choose between the settings and the text. */

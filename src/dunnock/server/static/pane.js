@@ -3,19 +3,19 @@
 import { toJson } from "./api.js";
 import { showCommand } from "./command.js";
 import { announce, button, element } from "./dom.js";
+import { Following } from "./following.js";
 import { Turn } from "./turn.js";
 
-const NEAR_THE_END = 48; // pixels
-
 export class Pane {
-  /** Each mode keeps its own turns, and those from before each change of token. */
+  /** Each mode keeps its own turns, and the earlier ones that Undo goes back to. */
   #threads = { complete: { turns: [], earlier: [] }, chat: { turns: [], earlier: [] } };
   #thread = this.#threads.complete;
   #running = null;
   #model;
   #onChange;
   #summary = element("p", { class: "summary" });
-  #list = element("div", { class: "turns" });
+  #list = element("div", { class: "turns", tabindex: -1 });
+  #following = new Following(this.#list);
   #back = button("Undo", () => this.#undo());
   #command = button("Command line", () => showCommand(this.#last.request));
 
@@ -23,7 +23,7 @@ export class Pane {
   constructor(model, side, onChange) {
     this.#model = model;
     this.#onChange = onChange;
-    this.#back.title = "Go back to the text before the last change of token";
+    this.#back.title = "Go back to the text that this one replaced";
     const badge = element("span", { class: "side for-b", "data-side": side }, side);
     const head = element("div", { class: "pane-head" }, badge, this.#summary, this.#back, this.#command);
     const attributes = { class: side === "A" ? "pane" : "pane for-b", "aria-label": `Output ${side}` };
@@ -57,14 +57,16 @@ export class Pane {
 
   /** Gives its turn, once that has ended. So does `say`. */
   complete(prompt, options) {
-    return this.#send({ prompt, options }, []);
+    this.#thread.earlier = [];
+    return this.#run(new Turn(this.#model, { prompt, options }), []);
   }
 
   /** With no text, the last message is answered again. */
   say(system, text, options) {
     const turns = [...this.#thread.turns];
-    const message = text.trim() ? { role: "user", content: text } : turns.pop()?.message;
-    if (!message) return null;
+    const isAgain = !text.trim();
+    if (isAgain && (this.isRunning || !turns.length)) return null;
+    const message = isAgain ? turns.pop().message : { role: "user", content: text };
     // A turn that failed or said nothing is no part of the conversation.
     const before = turns.filter((turn) => !turn.hasFailed && turn.reply !== "");
     const messages = [
@@ -72,12 +74,15 @@ export class Pane {
       ...before.flatMap((turn) => [turn.message, { role: "assistant", content: turn.reply }]),
       message,
     ];
-    return this.#send({ messages, options }, before);
+    this.#thread.earlier = isAgain ? [...this.#thread.earlier, this.#thread.turns] : [];
+    return this.#run(new Turn(this.#model, { messages, options }), before);
   }
 
-  #send(request, before) {
-    this.#thread.earlier = [];
-    return this.#run(new Turn(this.#model, request), before);
+  /** A side that has no conversation takes up the other's, so that both answer the same one. */
+  join(other) {
+    if (this.#last) return;
+    const ended = other.#thread.turns.filter((turn) => !turn.hasFailed && turn.views[0].answer.ending);
+    this.#replace(ended.map((turn) => turn.copy()));
   }
 
   /** Goes on from another token, with the turn's own settings. Later turns no longer follow. */
@@ -95,7 +100,7 @@ export class Pane {
     const before = turns.slice(0, turns.indexOf(turn));
     if (isEnd) this.#replace([...before, branch]);
     else this.#run(branch, before);
-    [...branch.element.querySelectorAll(".picked")].at(-1)?.focus();
+    (branch.views[0].tokens.at(-1) ?? this.#list).focus();
   }
 
   #undo() {
@@ -111,10 +116,7 @@ export class Pane {
     let frame = null;
     const draw = () => {
       frame = null;
-      const list = this.#list;
-      const follows = list.scrollHeight - list.scrollTop - list.clientHeight < NEAR_THE_END;
       turn.draw();
-      if (follows && !list.querySelector("[aria-expanded]")) list.scrollTop = list.scrollHeight;
     };
     await turn.run(running.signal, () => (frame ??= requestAnimationFrame(draw)));
     cancelAnimationFrame(frame);
@@ -128,9 +130,11 @@ export class Pane {
   #replace(turns) {
     this.#thread.turns = turns;
     this.#list.replaceChildren(...turns.map((turn) => turn.element));
-    this.#list.scrollTop = this.#list.scrollHeight;
-    const { seed, ...options } = this.#last?.request.options ?? {};
-    const set = Object.entries(options).map(([name, value]) => `${name} ${toJson(value)}`);
+    this.#following.restart();
+    // The seed is shown under the text. The length comes last, as it tells two sides apart least.
+    const { seed, max_tokens, ...options } = this.#last?.request.options ?? {};
+    const given = Object.entries({ ...options, max_tokens }).filter(([, value]) => value !== undefined);
+    const set = given.map(([name, value]) => `${name} ${toJson(value)}`);
     const summary = this.#last ? set.join(", ") || "Default settings" : "Output";
     this.#summary.textContent = this.#summary.title = summary;
     this.#back.hidden = !this.#thread.earlier.length;

@@ -3,7 +3,7 @@
 import { origins } from "./answer-view.js";
 import { byId, element } from "./dom.js";
 import { percent, probabilityOf, spelling, visible, whole } from "./format.js";
-import { destination, hasModifier, makeTabStop, neighbour } from "./roving.js";
+import { destination, hasModifier, neighbour } from "./roving.js";
 
 const MARGIN = 8;
 
@@ -78,14 +78,14 @@ export class Panel {
     this.#token?.removeAttribute("aria-expanded");
     this.#token = token;
     token.ariaExpanded = "true";
-    makeTabStop(token);
-    const { piece, answer, turn } = origins.get(token);
+    const { piece, view } = origins.get(token);
+    view.makeTabStop(token);
     const { first, steps } = piece;
     const isSplit = steps.length > 1;
     const sections = steps.map((step, offset) =>
       stepSection(step, isSplit ? `Part ${offset + 1} of ${steps.length}` : null, (contender) => {
         this.close();
-        this.#onChoice(turn, answer, first + offset, contender);
+        this.#onChoice(view.turn, view.answer, first + offset, contender);
       }),
     );
     const hint = `${piece.text ? "" : "This token is not part of the text. "}Choose a token to continue from it.`;
@@ -116,13 +116,14 @@ export class Panel {
     const box = this.#box;
     const set = (name, pixels) => box.style.setProperty(name, `${pixels}px`);
     const list = byId("panel-steps");
+    const rightmost = byId("panes").getBoundingClientRect().right;
     const wanted = box.offsetHeight - list.clientHeight + list.scrollHeight;
     const [above, below] = [top - 2 * MARGIN, innerHeight - bottom - 2 * MARGIN];
     const isBelow = wanted <= below || below >= above;
     set("--room", isBelow ? below : above);
     const wantedTop = isBelow ? bottom + MARGIN : top - MARGIN - box.offsetHeight;
     set("--top", Math.max(MARGIN, Math.min(wantedTop, innerHeight - box.offsetHeight - MARGIN)));
-    set("--left", Math.max(MARGIN, Math.min(left - 2 * MARGIN, innerWidth - box.offsetWidth - MARGIN)));
+    set("--left", Math.max(MARGIN, Math.min(left - 2 * MARGIN, rightmost - box.offsetWidth)));
   }
 
   #onKey(event) {

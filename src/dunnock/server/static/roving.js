@@ -1,8 +1,10 @@
 // Moving among tokens by keyboard. A text is one stop for Tab, and arrows move within it.
 
+import { origins } from "./answer-view.js";
+
 export function neighbour(token, isForward) {
-  const way = isForward ? "nextElementSibling" : "previousElementSibling";
-  return token[way]?.matches(".token") ? token[way] : null;
+  const { view, place } = origins.get(token);
+  return view.tokens[place + (isForward ? 1 : -1)] ?? null;
 }
 
 /** The nearest token on the next line, or on the one before. */
@@ -21,7 +23,7 @@ function onOtherLine(token, isDown) {
 
 /** Where a key leads: undefined if it is not a key for moving, and null at the end of the text. */
 export function destination(token, key) {
-  const text = token.parentElement;
+  const { text, tokens } = origins.get(token).view;
   switch (key) {
     case "ArrowRight":
     case "ArrowLeft":
@@ -30,17 +32,12 @@ export function destination(token, key) {
     case "ArrowUp":
       return onOtherLine(token, key === "ArrowDown");
     case "Home":
-      return text.querySelector(".token");
+      return tokens[0];
     case "End":
-      return text.lastElementChild;
+      return tokens.at(-1);
     default:
       return undefined;
   }
-}
-
-export function makeTabStop(token) {
-  token.parentElement.querySelector('[tabindex="0"]').tabIndex = -1;
-  token.tabIndex = 0;
 }
 
 export const hasModifier = (event) => event.altKey || event.ctrlKey || event.metaKey || event.shiftKey;
@@ -51,7 +48,7 @@ export function roveWithin(container, open) {
       const token = event.target.closest(".token");
       if (token) handle(token, event);
     });
-  on("focusin", makeTabStop);
+  on("focusin", (token) => origins.get(token).view.makeTabStop(token));
   on("click", (token) => {
     if (getSelection().isCollapsed) open(token); // or else the drag was to select text
   });

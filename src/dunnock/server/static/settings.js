@@ -5,7 +5,8 @@ import { byId, element } from "./dom.js";
 import { read } from "./values.js";
 
 export const SIDES = ["A", "B"];
-const NARROW = ["integer", "number", "flag", "choice"];
+const isShort = (choice) => choice.length <= 6;
+const isNarrow = ({ kind, choices }) => choices?.every(isShort) ?? ["integer", "number"].includes(kind);
 
 function control({ kind, choices, signed }) {
   if (choices) {
@@ -21,7 +22,7 @@ function control({ kind, choices, signed }) {
 
 class Row {
   constructor(option) {
-    const { name, kind, meaning, example } = (this.option = option);
+    const { name, meaning, example } = (this.option = option);
     const hint = element("p", { class: "hint", id: `hint-${name}` }, meaning);
     if (example) hint.append(" As in ", element("code", {}, example));
     this.error = element("p", { class: "error", id: `error-${name}`, role: "alert", hidden: "" });
@@ -33,7 +34,7 @@ class Row {
       return field;
     });
     const label = element("label", { for: this.fields[0].id }, name);
-    const layout = NARROW.includes(kind) ? "option" : "option wide";
+    const layout = isNarrow(option) ? "option" : "option wide";
     this.element = element("div", { class: layout }, label, ...this.fields, hint, this.error);
   }
 

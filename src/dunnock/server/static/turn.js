@@ -75,6 +75,12 @@ export class Turn {
     }
   }
 
+  /** Only its first sample, which is the one that a conversation goes on from. */
+  copy() {
+    const { isEndedByHand, request, views } = this;
+    return Object.assign(new Turn(this.#model, request, () => views[0].answer), { isEndedByHand });
+  }
+
   draw() {
     for (const view of this.views) view.update();
   }
