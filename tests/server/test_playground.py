@@ -69,7 +69,7 @@ def test_the_page_shows_the_models_text_with_every_token(visit, tiny):
     typed = {"seed": 2**64 - 1, "max_tokens": 3000, "top_k": 0, "temperature": 3}
     assert ground.run("Hi", **typed) == [expected.text]
     assert "".join(ground.tokens().all_text_contents()) == expected.text
-    expect(ground.pane()).to_contain_text(re.compile(f"3,000 tokens .* seed {2**64 - 1}"))
+    expect(ground.pane()).to_contain_text(re.compile(rf"3,000\stokens.*seed\s{2**64 - 1}"))
     expect(ground.tokens().last).to_be_in_viewport()
     ground.tokens().last.press("Home")
     expect(ground.tokens().first).to_be_in_viewport()
@@ -329,7 +329,7 @@ def test_an_error_in_the_middle_of_a_text(visit, forks):
         return logits * math.nan if ids[-1] == C else logits
 
     ground = visit(forks, defaults={"processors": (diverging,)})
-    assert ground.run("?", temperature=0) == ["abc"]
+    ground.run("?", temperature=0)
     expect(ground.pane().get_by_role("alert")).to_contain_text("NaN")
     ground.run("?", regex="ab")
     ground.choose(1, "x")

@@ -76,7 +76,8 @@ def test_each_example_in_the_form_is_one_that_the_server_takes(tiny):
             body = {field["name"]: json.loads(opening + field["example"] + closing)}
             needed = {"dry": 1, "drugs": {"A": 0.1}, "rank": "regex"}
             answer = client.post("/playground/defaults", json=needed | body)
-            assert answer.json()["defaults"][field["name"]] == field["example"]
+            shown = answer.json()["defaults"][field["name"]]  # it can be typed back in
+            assert json.loads(opening + shown + closing) == body[field["name"]]
 
 
 def asked(tiny, folder, defaults, body):
@@ -153,3 +154,9 @@ def test_a_model_that_was_found_unasked_is_named(tiny_folder, monkeypatch):
     monkeypatch.setenv("CHECKPOINT_DIR", str(tiny_folder))
     add_model_flags(parser := argparse.ArgumentParser())
     assert model_words(parser.parse_args([])) == [str(tiny_folder)]
+
+
+@pytest.mark.usefixtures("smollm2_folder")
+def test_the_manuals_command():
+    (line,) = re.findall(r"^dunnock run .*", (ROOT / "docs/playground.md").read_text(), re.M)
+    assert len(in_shell(f"{line} -n 3")) > len("The dunnock is\n")

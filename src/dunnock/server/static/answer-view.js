@@ -43,15 +43,15 @@ function tokenSpan({ text, steps }) {
   return span;
 }
 
-function figures({ ending, steps, given }) {
+function figures({ ending, steps, given }, { draft }) {
   const { reason, seed, timing } = ending;
   const count = steps.length - given;
   const decoded = count - 1; // the first token comes with the prefill
   const parts = [ENDINGS[reason] ?? reason, counted(count, given ? "more token" : "token")];
   if (decoded > 0 && timing?.decode_seconds) parts.push(`${whole(decoded / timing.decode_seconds)} a second`);
-  if (timing?.drafted) parts.push(`${whole(timing.accepted)} of ${whole(timing.drafted)} drafted accepted`);
+  if (draft && timing) parts.push(`${whole(timing.accepted)} of ${whole(timing.drafted)} guesses right`);
   if (seed != null) parts.push(`seed ${seed}`);
-  return parts.join(" · ");
+  return parts.map((part) => part.replaceAll(" ", "\u00a0")).join("\u00a0· ");
 }
 
 export class AnswerView {
@@ -79,7 +79,7 @@ export class AnswerView {
     answer.place();
     for (; this.#shown < answer.pieces.length; this.#shown++) this.#add(answer.pieces[this.#shown]);
     this.element.ariaBusy = String(!answer.ending);
-    this.figures.textContent = answer.ending ? figures(answer) : "";
+    this.figures.textContent = answer.ending ? figures(answer, this.turn.request.options) : "";
   }
 
   /** The whole text is one stop for Tab. */
@@ -103,6 +103,11 @@ export class AnswerView {
     origins.set(span, { piece, view: this, place: this.tokens.length });
     this.tokens.push(span);
     if (!this.#tabStop) this.makeTabStop(span);
+    // A line breaks before a word's own space, so that the token stays in one piece.
+    if (/^ \S{1,20}$/u.test(piece.text)) {
+      span.classList.add("word");
+      this.#block.append(element("wbr"));
+    }
     this.#block.append(span);
   }
 }

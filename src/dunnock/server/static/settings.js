@@ -5,8 +5,7 @@ import { byId, element } from "./dom.js";
 import { read } from "./values.js";
 
 export const SIDES = ["A", "B"];
-const isShort = (choice) => choice.length <= 6;
-const isNarrow = ({ kind, choices }) => choices?.every(isShort) ?? ["integer", "number"].includes(kind);
+const NARROW = ["integer", "number", "flag"];
 
 function control({ kind, choices, signed }) {
   if (choices) {
@@ -34,7 +33,7 @@ class Row {
       return field;
     });
     const label = element("label", { for: this.fields[0].id }, name);
-    const layout = isNarrow(option) ? "option" : "option wide";
+    const layout = NARROW.includes(option.kind) ? "option" : "option wide";
     this.element = element("div", { class: layout }, label, ...this.fields, hint, this.error);
   }
 
@@ -120,6 +119,7 @@ export class Settings {
     this.#refresh();
     if (byId("more").contains(field)) byId("more").open = true;
     field.focus();
+    field.parentElement.scrollIntoView({ block: "center" });
   }
 
   get #offered() {
