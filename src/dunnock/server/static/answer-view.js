@@ -13,6 +13,10 @@ const ENDINGS = {
 // Each of these gets a mark, so that there is something to see and to click.
 const SHAPELESS = /((?!\t)[\p{Cc}\p{Bidi_Control}\u200b\ufeff])/u;
 
+// A line breaks before such a token's space, so that it stays in one piece. Other scripts are left
+// alone, as that style stops their letters joining those of the next token.
+const WORD = /^ [!-~\p{Script=Latin}\p{Script=Greek}\p{Script=Cyrillic}]{1,20}$/u;
+
 // A browser lays out a whole block again when it grows, so a long text is several. A block ends at
 // a newline if it can. These count tokens.
 const [SHORTEST_BLOCK, LONGEST_BLOCK, TOKENS_A_LINE] = [100, 1000, 16];
@@ -103,8 +107,7 @@ export class AnswerView {
     origins.set(span, { piece, view: this, place: this.tokens.length });
     this.tokens.push(span);
     if (!this.#tabStop) this.makeTabStop(span);
-    // A line breaks before a word's own space, so that the token stays in one piece.
-    if (/^ \S{1,20}$/u.test(piece.text)) {
+    if (WORD.test(piece.text)) {
       span.classList.add("word");
       this.#block.append(element("wbr"));
     }
