@@ -121,6 +121,35 @@ def held_worker(here, process):
     return pid
 
 
+# First, so that the shared cluster is not running beside it.
+def test_a_cluster_of_its_own_keeps_to_loopback_and_ends(here, model, surroundings, start):
+    prompts_file(here / "in.txt", 40, held_at=20)
+    words = *model, "in.txt", "-n", 3, "--seed", 2, "--processors", "own.py:held"
+    assert batch(*words, "-o", "here.csv") == 0
+    (here / "hold").touch()
+    before = {*Path(surroundings["RAY_TMPDIR"]).iterdir()}
+    process = start([*words, "-o", "ray.csv", "--ray", "--workers", 2], surroundings)
+    held_worker(here, process)
+    family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
+    try:
+        hosts, commands = set(), ""
+        for each in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                commands += " ".join(each.cmdline())
+                hosts |= {x.ip for c in each.net_connections() for x in (c.laddr, c.raddr) if x}
+        addresses = [ipaddress.ip_address(host.removeprefix("::ffff:")) for host in hosts]
+        assert {address.is_loopback for address in addresses} == {True}, hosts
+        assert "gcs_server" in commands
+        assert "dashboard.py" not in commands  # which would ask the clouds where it is
+        (here / "hold").unlink()
+        status, errors = finished(process)
+    finally:
+        assert not end(family)
+    assert status == 0, errors
+    assert (here / "ray.csv").read_bytes() == (here / "here.csv").read_bytes()
+    assert {*Path(surroundings["RAY_TMPDIR"]).iterdir()} == before
+
+
 def test_a_model_of_own_code_gives_the_same_bytes(here, cluster, start, monkeypatch):
     monkeypatch.setenv("DUNNOCK_CACHE_DIR", cluster.environment["DUNNOCK_CACHE_DIR"])
     own_model.save_project(here / "net")
@@ -199,31 +228,3 @@ def test_an_address_where_nothing_listens_is_refused(here, model, surroundings, 
         status, errors = finished(start(words, surroundings | ON_LOOPBACK))
     assert (status, "Cannot join Ray" in errors, "refused" in errors) == (2, True, True), errors
     assert batch(*model, "in.txt", "-o", "out.csv", "-n", 1) == 0  # a job with no answer gives way
-
-
-def test_a_cluster_of_its_own_keeps_to_loopback_and_ends(here, model, surroundings, start):
-    prompts_file(here / "in.txt", 40, held_at=20)
-    words = *model, "in.txt", "-n", 3, "--seed", 2, "--processors", "own.py:held"
-    assert batch(*words, "-o", "here.csv") == 0
-    (here / "hold").touch()
-    before = {*Path(surroundings["RAY_TMPDIR"]).iterdir()}
-    process = start([*words, "-o", "ray.csv", "--ray", "--workers", 2], surroundings)
-    held_worker(here, process)
-    family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
-    try:
-        hosts, commands = set(), ""
-        for each in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                commands += " ".join(each.cmdline())
-                hosts |= {x.ip for c in each.net_connections() for x in (c.laddr, c.raddr) if x}
-        addresses = [ipaddress.ip_address(host.removeprefix("::ffff:")) for host in hosts]
-        assert {address.is_loopback for address in addresses} == {True}, hosts
-        assert "gcs_server" in commands
-        assert "dashboard.py" not in commands  # which would ask the clouds where it is
-        (here / "hold").unlink()
-        status, errors = finished(process)
-    finally:
-        assert not end(family)
-    assert status == 0, errors
-    assert (here / "ray.csv").read_bytes() == (here / "here.csv").read_bytes()
-    assert {*Path(surroundings["RAY_TMPDIR"]).iterdir()} == before
