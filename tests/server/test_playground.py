@@ -330,7 +330,7 @@ def test_an_error_in_the_middle_of_a_text(visit, forks):
 
     ground = visit(forks, defaults={"processors": (diverging,)})
     ground.run("?", temperature=0)
-    expect(ground.pane().get_by_role("alert")).to_contain_text("NaN")
+    expect(ground.pane().get_by_role("alert")).to_contain_text("returned nan")
     ground.run("?", regex="ab")
     ground.choose(1, "x")
     expect(ground.pane().get_by_role("alert")).to_contain_text("does not allow 'x'")

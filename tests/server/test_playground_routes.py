@@ -44,7 +44,8 @@ def test_the_page_and_all_that_it_names_are_served_without_the_key(tiny):
 def test_a_wheel_takes_every_static_file():
     """It takes all of the package's folder that .gitignore does not name."""
     build = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["scikit-build"]
-    assert build["wheel"] == {"packages": ["src/dunnock"]}
+    assert build["wheel"]["packages"] == ["src/dunnock"]
+    assert "exclude" not in build["wheel"]
     patterns = [line.strip("/") for line in (ROOT / ".gitignore").read_text().split()]
     paths = [STATIC, *STATIC.iterdir()]
     assert not [path for path in paths for pattern in patterns if path.match(pattern)]
