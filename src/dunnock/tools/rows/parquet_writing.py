@@ -11,7 +11,7 @@ from dunnock.tools.rows.parquet import ROWS_AT_ONCE, batches_of, schema_of
 from dunnock.tools.rows.table import Format, Table, as_text
 from dunnock.tools.rows.writing import Added
 
-_GROUP_ROWS, _GROUP_BYTES = 16_384, 8 << 20
+_GROUP_ROWS, _GROUP_BYTES = 16_384, 4 << 20
 _MOST_FIELDS = 100  # an object with more keys is a lookup table, and no record
 _EXACT_IN_A_FLOAT = 2**53
 
@@ -48,6 +48,8 @@ def write_parquet(file: BinaryIO, table: Table, added: Added) -> None:
     with pq.ParquetWriter(file, schema) as writer:
         for group in _groups(map(widened, batches)):
             writer.write_table(pa.Table.from_batches(group, schema))
+            group.clear()  # or it would be held while the next one is gathered
+            pa.default_memory_pool().release_unused()
 
 
 def _groups(batches: Iterable[Any]) -> Iterator[list[Any]]:
