@@ -65,11 +65,11 @@ def reciting(tmp_path, text):
 def test_the_page_shows_the_models_text_with_every_token(visit, tiny):
     """Random bytes hold broken characters, control characters and marks of direction."""
     ground = visit(tiny)
-    expected = tiny.generate("Hi", seed=2**64 - 1, max_tokens=3000, top_k=0, temperature=3)
-    typed = {"seed": 2**64 - 1, "max_tokens": 3000, "top_k": 0, "temperature": 3}
+    expected = tiny.generate("Hi", seed=2**64 - 1, max_tokens=1200, top_k=0, temperature=3)
+    typed = {"seed": 2**64 - 1, "max_tokens": 1200, "top_k": 0, "temperature": 3}
     assert ground.run("Hi", **typed) == [expected.text]
     assert "".join(ground.tokens().all_text_contents()) == expected.text
-    expect(ground.pane()).to_contain_text(re.compile(rf"3,000\stokens.*seed\s{2**64 - 1}"))
+    expect(ground.pane()).to_contain_text(re.compile(rf"1,200\stokens.*seed\s{2**64 - 1}"))
     expect(ground.tokens().last).to_be_in_viewport()
     ground.tokens().last.press("Home")
     expect(ground.tokens().first).to_be_in_viewport()

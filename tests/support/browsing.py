@@ -23,7 +23,7 @@ def chromium():
     path = shutil.which("chromium") or unavailable("needs Chromium (`chromium` on Debian)")
     with (
         sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=path) as browser,
+        playwright.chromium.launch(executable_path=path, args=["--disable-gpu"]) as browser,
     ):
         yield browser
 
