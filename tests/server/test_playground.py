@@ -349,7 +349,8 @@ def test_the_key_is_asked_for_and_is_in_no_command(visit, forks):
     expect(ground.prompt).to_be_visible()
     ground.page.reload()
     assert ground.run("?", temperature=0) == ["abc"]
-    assert "s3cret" not in (command := ground.copied_command())
+    command = ground.copied_command()
+    assert "s3cret" not in command
     answer = in_shell(command, env=os.environ | {"DUNNOCK_API_KEY": "s3cret"})
     assert json.loads(answer)["choices"][0]["text"] == "abc"
 

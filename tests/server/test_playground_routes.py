@@ -140,7 +140,7 @@ def test_what_no_flag_can_say_is_asked_of_the_server(tiny, tiny_folder, defaults
     "line",
     [
         "run/ckpt.pt --code m.py:GPT --trust-remote-code --set a=1 --set b=-2 --bits 0",
-        "--ckpt=-odd.pt --tokenizer 'my words.json' --settings s.json --device cuda --dtype float16",
+        "--ckpt=-odd.pt --tokenizer 'a b.json' --settings s.json --device cuda --dtype float16",
         "--source sft --model-tag d20 --step 0 --backend numpy",
     ],
 )
