@@ -78,6 +78,8 @@ void bind_program(nb::module_& module) {
       .def("port", &NamedProgram::add_port)
       .def("input", [](NamedProgram& self, Source source, Slot output,
                        bool wanted_only) { self.add(make_input(source, output), wanted_only); })
+      .def("given", [](NamedProgram& self, Slot output,
+                       bool wanted_only) { self.add(make_given(output), wanted_only); })
       .def("lookup",
            [](NamedProgram& self, std::shared_ptr<Matrix> table, Slot index, Slot output,
               bool wanted_only) { self.add(make_lookup(table, index, output), wanted_only); })

@@ -62,6 +62,14 @@ nb::dict run_noised(Runner& runner, NamedProgram& program, Cache& cache,
   return run_spans(runner, program, cache, spans, masks);
 }
 
+nb::dict run_given(Runner& runner, NamedProgram& program, Cache& cache,
+                   std::vector<SpanTuple> tuples, const std::vector<InputArray<float, 2>>& given) {
+  require(given.size() == tuples.size(), "each span needs its floats");
+  std::vector<Span> spans = as_spans(tuples);
+  for (size_t i = 0; i < spans.size(); ++i) spans[i].given = {given[i].data(), given[i].size()};
+  return run_spans(runner, program, cache, spans, {});
+}
+
 nb::tuple stop_profile(Runner& runner) {
   Profile profile;
   {
@@ -120,6 +128,7 @@ void bind_runner(nb::module_& module) {
       .def("run", run, "program"_a, "cache"_a, "step"_a, "masks"_a = nb::tuple())
       .def("run_noised", run_noised, "program"_a, "cache"_a, "step"_a, "noises"_a,
            "masks"_a = nb::tuple())
+      .def("run_given", run_given, "program"_a, "cache"_a, "step"_a, "given"_a)
       .def("copy_page", &Runner::copy_page, nb::call_guard<WithoutGil>())
       .def("copy_slot", &Runner::copy_slot, nb::call_guard<WithoutGil>())
       .def("start_profile", &Runner::start_profile, nb::call_guard<WithoutGil>())

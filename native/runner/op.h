@@ -11,6 +11,7 @@ struct Needs {
   size_t scratch = 0;               // floats per thread
   size_t scratch_per_position = 0;  // and more for each key that a row sees
   size_t doses = 0;                 // that a noise must hold
+  size_t given = 0;                 // floats that each row must come with
 };
 
 // An op's constructor checks that its slots have the widths that its kernel assumes.

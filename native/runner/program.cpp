@@ -74,6 +74,7 @@ void Program::admit(const Op& op, bool wanted_only) {
   scratch_ = std::max(scratch_, needs.scratch);
   scratch_per_position_ = std::max(scratch_per_position_, needs.scratch_per_position);
   doses_ = std::max(doses_, needs.doses);
+  given_ = std::max(given_, needs.given);
 }
 
 Program::Stage& Program::open_stage() {

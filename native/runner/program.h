@@ -38,6 +38,7 @@ class Program {
   float* constants() const { return const_cast<float*>(constants_.data()); }
   // One for each site that its turns number.
   size_t doses() const { return doses_; }
+  size_t given() const { return given_; }
   size_t frame_stride() const;
   size_t scratch_floats(int most_visible) const;
 
@@ -75,7 +76,7 @@ class Program {
   std::set<std::string> labels_;
   const std::string* label_;
   bool has_ports_ = false;
-  size_t frame_floats_ = 0, scratch_ = 0, scratch_per_position_ = 0, doses_ = 0;
+  size_t frame_floats_ = 0, scratch_ = 0, scratch_per_position_ = 0, doses_ = 0, given_ = 0;
 };
 
 }  // namespace dunnock

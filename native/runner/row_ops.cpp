@@ -68,6 +68,14 @@ std::unique_ptr<RowOp> make_input(Source source, Slot output) {
   });
 }
 
+std::unique_ptr<RowOp> make_given(Slot output) {
+  Needs needs = {{}, {output}};
+  needs.given = output.width;
+  return row_op(needs, output.width, [=](Step& step, int row, float*) {
+    std::copy_n(step.rows[row].given, output.width, step.at(output, row));
+  });
+}
+
 std::unique_ptr<RowOp> make_lookup(std::shared_ptr<const Matrix> table, Slot index, Slot output) {
   require(table && table->format() <= Format::int8 && index.width == 1 &&
               output.width == table->columns(),

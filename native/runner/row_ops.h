@@ -15,6 +15,9 @@ enum class Source { token, position };
 // Writes the row's token or position, as an int32.
 std::unique_ptr<RowOp> make_input(Source source, Slot output);
 
+// The first of the floats that the row came with.
+std::unique_ptr<RowOp> make_given(Slot output);
+
 // The row of `table` that an int32 names.
 std::unique_ptr<RowOp> make_lookup(std::shared_ptr<const Matrix> table, Slot index, Slot output);
 std::unique_ptr<RowOp> make_lookup(std::shared_ptr<const Table> table, Slot index, Slot output);

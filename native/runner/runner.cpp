@@ -62,6 +62,8 @@ std::vector<Output> Runner::run(Program& program, Cache& cache, const std::vecto
   require(!program.has_ports(), "only a scan can run a body");
   for (const Span& span : spans) {
     if (span.noise) check(*span.noise, program);
+    require(span.given.size() == span.tokens.size() * program.given(),
+            "each token needs as many floats as the program is given");
   }
   const std::lock_guard lock(mutex_);
   if (profile_) profile_->begin_step();

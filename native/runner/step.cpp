@@ -59,10 +59,16 @@ Rows::Rows(const std::vector<Span>& spans, Cache& cache) {
       strands_.push_back({cache.slot(span.slot), span.start == 0, length, length - span.wanted,
                           int(unwanted - rows_.data()), int(wanted - rows_.data())});
     }
+    const size_t given_width = span.given.size() / span.tokens.size();
     for (int position = span.start; position < end_of(span); ++position) {
       Row*& next = position >= end_of(span) - span.wanted ? wanted : unwanted;
-      *next++ = {span.tokens[position - span.start], position, std::max(position + 1, span.two_way),
-                 pages, span.noise};
+      const int index = position - span.start;
+      *next++ = {span.tokens[index],
+                 position,
+                 std::max(position + 1, span.two_way),
+                 pages,
+                 span.noise,
+                 span.given.data() + index * given_width};
     }
     pages += span.pages.size();
   }

@@ -31,6 +31,7 @@ struct Span {
   int two_way;             // positions below this all see each other
   int slot;                // of the sequence's state, if the program has any
   const Noise* noise = nullptr;
+  std::span<const float> given = {};  // for each token, the floats that the program is to be given
 };
 
 // What a constraint allows in one row: bit t % 32 of word t / 32 stands for token t.
@@ -41,6 +42,7 @@ struct Row {
   int visible;         // keys seen
   char* const* pages;  // the same pointer for every row of a span
   const Noise* noise;  // or null
+  const float* given;
 };
 
 // A span as a scan sees it: its state, and where its rows lie.

@@ -38,7 +38,7 @@ def assert_drafts(model, draft, least=1):
         ({"draft": "lookup", "draft_tokens": 0}, "draft_tokens must be .* from 1 to 32"),
         ({"draft": True}, "draft must be lookup, self, "),
         ({"draft": ""}, "draft must be lookup, self, "),
-        ({"draft": "look-up"}, "'look-up', which is not lookup or self.* Did you mean lookup"),
+        ({"draft": "look-up"}, "'look-up', which is not lookup, self, head.* Did you mean lookup"),
     ],
 )
 def test_bad_options(tiny, options, message):

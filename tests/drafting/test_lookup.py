@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dunnock
-from dunnock.decoding.drafting import lookup
+from dunnock.decoding.drafting import matching
 from support.models import save_recital
 from support.steps import recorded_steps
 
@@ -16,11 +16,11 @@ def test_the_longest_match_and_then_the_latest(phrase, times, ending):
     matches = [
         (length, -distance)
         for distance in range(1, len(text))
-        for length in range(1, lookup._LONGEST_MATCH + 1)
+        for length in range(1, matching.LONGEST_MATCH + 1)
         if text[:-distance].endswith(text[-length:])
     ]
     length, nearness = max(matches, default=(0, 0))
-    assert lookup.longest_match(text) == (length, -nearness)
+    assert matching.longest_match(text) == (length, -nearness)
 
 
 def test_a_short_loop_is_followed_round_and_round(tmp_path):

@@ -12,8 +12,8 @@ import safetensors
 
 from dunnock import DunnockError, plan
 from dunnock.plan import ops
-from dunnock.store import Stored, forms, is_stored, open_stored, save
-from support.stored import CONTEXT, sample, sample_at_4_bits, spelled_out, ternary
+from dunnock.store import Stored, forms, is_stored, open_head, open_stored, save, save_head
+from support.stored import CONTEXT, sample, sample_at_4_bits, sample_head, spelled_out, ternary
 
 VERSION_1 = Path(__file__).with_name("version-1.dunnock")
 
@@ -46,9 +46,44 @@ def test_4_bits_come_back_and_still_open(tmp_path):
         assert spelled_out(open_stored(path).plan) == spelled_out(sample_at_4_bits().plan)
 
 
+def test_a_draft_head_comes_back_alone_or_in_a_pack_and_still_opens(tmp_path):
+    save_head(tmp_path / "head", sample_head())
+    save(tmp_path / "pack", dataclasses.replace(sample(), draft_head=sample_head()))
+    assert_is_the_sample(packed := open_stored(tmp_path / "pack"))
+    old = open_head(VERSION_1.with_suffix(".draft"))
+    for head in (open_head(tmp_path / "head"), packed.draft_head, old):
+        assert spelled_out(head.plan) == spelled_out(sample_head().plan)
+        assert (head.context, head.vocabulary.tolist(), head.rows) == (64, [0, 2, 3], 5)
+        assert (head.model, head.fingerprint) == ("ckpt.pt", "0123456789abcdef")
+    assert open_head(tmp_path / "pack") is None
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({"vocabulary": np.array([0, 2, 5])}, "token out of range"),
+        ({"vocabulary": np.array([0, -1, 3])}, "token out of range"),
+        ({"vocabulary": np.array([0, 2])}, "shape"),
+        ({"rows": 6}, "indexed up to 6"),
+        ({"plan": sample().plan}, "damaged"),
+    ],
+)
+def test_a_draft_head_whose_parts_do_not_fit_is_refused(tmp_path, change, fault):
+    save_head(tmp_path / "head", dataclasses.replace(sample_head(), **change))
+    with pytest.raises(DunnockError, match=fault):
+        open_head(tmp_path / "head")
+
+
+def test_no_model_may_ask_to_be_given_floats(tmp_path):
+    save(tmp_path / "pack", Stored(sample_head().plan, 4, {}))
+    with pytest.raises(DunnockError, match="other inputs"):
+        open_stored(tmp_path / "pack")
+
+
 def test_every_op_has_a_stored_form_that_a_sample_pins():
     assert set(forms.NAMES) == {*typing.get_args(ops.Op), ops.Head} - {ops.Turn}  # made after load
-    assert {type(each.op) for each in sample().plan.nested_values} == set(forms.NAMES)
+    values = sample().plan.nested_values + sample_head().plan.values
+    assert {type(each.op) for each in values} == set(forms.NAMES)
 
 
 def test_it_is_plain_safetensors():

@@ -1,7 +1,8 @@
 """A model with every op and weight format, and a way to compare plans.
 
 `tests/store/version-1.dunnock` is `sample()`, saved in version 1. It is never made again: a new op
-gets a new sample, as `version-1-int4.dunnock` is `sample_at_4_bits()`.
+gets a new sample, as `version-1-int4.dunnock` is `sample_at_4_bits()`, and `version-1.draft` is
+`sample_head()`.
 """
 
 import dataclasses
@@ -11,7 +12,7 @@ import numpy as np
 from dunnock.dtypes import BFLOAT16, to_float32
 from dunnock.plan import Floats, Int4, Int8, Plan, Ternary, Value, apply, constant, ops
 from dunnock.plan.weights import Int4Rows, Int8Rows
-from dunnock.store import Stored
+from dunnock.store import DraftHead, Stored
 from dunnock.text.vocabulary import Characters
 
 CONTEXT = 6
@@ -128,6 +129,16 @@ def sample_at_4_bits():
     x = value(ops.Linear(int4(8, 8)), [x], 8)
     logits = value(ops.Head(int4(5, 8, (1, 6)), numbers(5), embedding), [x], 5)
     return Stored(Plan({"logits": logits}, True), CONTEXT, {"bits": 4, "mean_kl": 0.25})
+
+
+def sample_head():
+    given, table = value(ops.Given(), [], 10), int8(5, 8)
+    hint = apply("to_int", given[8:9].reshape())
+    x = given[:8] + value(ops.Lookup(table), [value(ops.Input("token"), [])], 8)
+    x += value(ops.Lookup(table), [hint], 8)
+    logits = value(ops.Linear(floats(3, 8), numbers(3)), [x], 3)
+    outputs = {"logits": logits, "rivals": x[:2], "features": x}
+    return DraftHead(Plan(outputs), 64, np.array([0, 2, 3]), 5, "ckpt.pt", "0123456789abcdef")
 
 
 def spelled_out(thing, seen=None):

@@ -90,15 +90,25 @@ class NumpyBackend:
             raise ValueError("each wanted row needs a mask, or None")
         if program.causal_only and any(two_way > 1 for *_, two_way, _ in step):
             raise ValueError("this plan cannot take a two-way prompt")
-        wanted_rows = defaultdict(list)
+        outputs = []
         for span, noise in zip(step, noises, strict=True):
             tokens, _, _, wanted, *_ = span
             own, masks = masks[:wanted], masks[wanted:]
             with np.errstate(all="ignore"):  # a NaN is reported where logits are read
-                outputs = self._outputs(program, cache, span, len(tokens), (), noise, own)
-            for name, rows in outputs.items():
-                wanted_rows[name].append(rows.reshape(len(tokens), -1)[len(tokens) - wanted :])
-        return {name: np.concatenate(rows) for name, rows in wanted_rows.items()}
+                outputs.append(self._outputs(program, cache, span, len(tokens), (), noise, own))
+        return _wanted(step, outputs)
+
+    def run_given(
+        self, program: Plan, cache: Cache, step: list[Span], given: Sequence[Array]
+    ) -> Outputs:
+        """With `[tokens, width]` floats for each span."""
+        return _wanted(
+            step,
+            [
+                self._outputs(program, cache, span, len(floats), [floats])
+                for span, floats in zip(step, given, strict=True)
+            ],
+        )
 
     def _outputs(
         self,
@@ -106,7 +116,7 @@ class NumpyBackend:
         cache: Cache,
         span: Span,
         rows: int,
-        ports: Sequence[Array] = (),
+        ports: Sequence[Array] = (),  # of a body, or else what the plan is given
         noise: Noise | None = None,
         masks: Masks = (),  # of the last rows
     ) -> dict[str, Array]:
@@ -114,6 +124,8 @@ class NumpyBackend:
         for value in plan.values:
             if isinstance(value.op, ops.Port):
                 result = ports[value.op.number].reshape(rows, *value.shape)
+            elif isinstance(value.op, ops.Given):
+                (result,) = ports
             elif isinstance(value.op, ops.Turn):
                 result = turned(value.op, arrays[value.operands[0]], span[1], noise)
             else:
@@ -187,6 +199,14 @@ def _checked(indices: Array, count: int) -> Array:
     if ((indices < 0) | (indices >= count)).any():
         raise ValueError("an index lies outside its table")
     return indices
+
+
+def _wanted(step: list[Span], outputs: list[dict[str, Array]]) -> Outputs:
+    wanted_rows = defaultdict(list)
+    for (tokens, _, _, wanted, *_), of_span in zip(step, outputs, strict=True):
+        for name, rows in of_span.items():
+            wanted_rows[name].append(rows.reshape(len(tokens), -1)[len(tokens) - wanted :])
+    return {name: np.concatenate(rows) for name, rows in wanted_rows.items()}
 
 
 def _read_whole(matrix: Matrix) -> Weights:

@@ -18,6 +18,7 @@ class Tensor:
     dtype: np.dtype[Any]
     _read_rows: Callable[[int, int], NDArray[Any]]  # from a start to a stop along the first axis
     ternary_scale: float | None = None  # if set, the elements are -1, 0 and 1 times this
+    transpose_of: "Tensor | None" = None
 
     @property
     def size(self) -> int:
@@ -43,7 +44,8 @@ class Tensor:
 
     def transposed(self) -> "Tensor":
         """Of a matrix. Any of its rows costs a read of the whole."""
-        return Tensor(self.shape[::-1], self.dtype, lambda start, stop: self.read().T[start:stop])
+        shape = self.shape[::-1]
+        return Tensor(shape, self.dtype, lambda a, b: self.read().T[a:b], transpose_of=self)
 
     def in_float32(self) -> "Tensor":
         return Tensor(

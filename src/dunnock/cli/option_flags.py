@@ -41,7 +41,7 @@ _NAMES = {
 }
 _PLACEHOLDERS = {
     "dynatemp": "LOW,HIGH",
-    "draft": "lookup|self|MODEL",
+    "draft": "lookup|self|HEAD|MODEL",
     "drugs": "KIND=X",
     "drugs_shape": "DEPTH:RATIO",
     "order": "STAGE,...",

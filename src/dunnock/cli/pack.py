@@ -18,6 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--bits", metavar="N", type=int, help="8 or 4 narrows the weights; 0 keeps them as stored."
     )
+    parser.add_argument(
+        "--draft",
+        metavar="HEAD",
+        help="A file from train-draft to include. `--draft head` then runs the pack with it.",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -31,6 +36,7 @@ def execute(arguments: argparse.Namespace) -> int:
         settings=chosen_settings(arguments),
         bits=arguments.bits,
         trust_remote_code=arguments.trust_remote_code,
+        draft=arguments.draft,
     )
     width = f"at {packed.bits} bits" if packed.bits else "as stored"
     model = f"{packed.family}, {packed.parameters:,} parameters {width}"

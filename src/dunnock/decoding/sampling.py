@@ -115,6 +115,7 @@ class Sampling(Decoding):
             else:
                 last = self._begun == samples
                 feed = Feed(prompt.sequence if last else lease.fork(prompt.sequence), [])
+                feed.outputs, feed.row = prompt.outputs, prompt.row
                 self._follow(lease, continuation, feed, token)
             lanes.append((continuation, feed))
         if prompt and self._begun == samples:
@@ -182,5 +183,5 @@ def _after_draft(lease: Lease, continuation: Continuation, feed: Feed) -> int | 
     feed.tokens = lease.rewind(sequence, start + accepted)
     continuation.drafted += len(draft)
     continuation.accepted += accepted
-    feed.wanted = 1
+    feed.wanted, feed.row = 1, feed.row + accepted
     return token

@@ -19,16 +19,17 @@ class Guest:
     def __init__(
         self,
         backend: Backend,
-        program: Any,
+        run: Callable[..., Outputs],
         cache: Any,
         pools: tuple[PagePool, SlotPool],
         *,
-        rescores: bool,
+        rescores: bool = False,
     ) -> None:
+        """`run` takes the cache and the spans, and then any masks or else the floats of each."""
         self.pool, self.slots = pools
         self.rescores = rescores  # whether the program gains from masks
         self.costs = StepCosts()
-        self.run: Callable[..., Outputs] = functools.partial(backend.run, program, cache)
+        self.run = functools.partial(run, cache)
         self._copy_page = functools.partial(backend.copy_page, cache)
         self._copy_slot = functools.partial(backend.copy_slot, cache)
         self._reserved: dict[Lease, tuple[int, int]] = {}  # pages and slots

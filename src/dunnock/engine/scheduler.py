@@ -42,10 +42,21 @@ class Feed:
 
     With noise, they leave the sequence's cache unlike a clean one, so it must not be reusable.
     If the scheduler `rescores`, `masks` may say what a constraint allows in each wanted row.
-    Feeds that are yielded together are all for one guest, or all for none.
+    Feeds that are yielded together are all for one guest, or all for none. A guest may need
+    floats to be `given` with each token, `[tokens, width]`; such a feed is never cut.
     """
 
-    __slots__ = ("guest", "masks", "noise", "outputs", "row", "sequence", "tokens", "wanted")
+    __slots__ = (
+        "given",
+        "guest",
+        "masks",
+        "noise",
+        "outputs",
+        "row",
+        "sequence",
+        "tokens",
+        "wanted",
+    )
     # Once no tokens are left: the outputs of a whole step, and this feed's first row in them.
     outputs: Outputs
     row: int
@@ -59,6 +70,7 @@ class Feed:
         self.wanted = wanted
         self.noise: Noise | None = None
         self.masks: Masks = ()
+        self.given: NDArray[np.float32] | None = None
 
     def output(self, name: str) -> NDArray[np.float32]:
         """`[wanted, size]`"""
@@ -167,6 +179,10 @@ class Scheduler:
             )
         return self.compile_perturbed()
 
+    def use(self, program: Any) -> None:
+        """From the next step on. It gives the same logits over the same cache, and more beside."""
+        self._program = program
+
     @property
     def jobs(self) -> int:
         """How many are running."""
@@ -264,7 +280,9 @@ class Scheduler:
             return
         try:
             masks = _masks_of(spans, parts) if (guest or self).rescores else ()
-            if guest:
+            if guest and parts[0][1].given is not None:
+                outputs = guest.run(spans, [feed.given for _, feed, _ in parts])
+            elif guest:
                 outputs = guest.run(spans, masks) if masks else guest.run(spans)
             elif noised:
                 # Clean spans keep their bits there, so one read of the weights serves all.
@@ -351,7 +369,7 @@ class Scheduler:
                 tokens, wanted, sequence = feed.tokens, feed.wanted, feed.sequence
                 if len(tokens) != 1:  # a single token always goes, so decoding never stalls
                     # A draft is decoding too, so it may overdraw the budget by as much again.
-                    is_draft = sequence.mark is not None
+                    is_draft = sequence.mark is not None or feed.given is not None
                     if not tokens or budget <= -self.chunk_tokens * is_draft:
                         continue
                     if not is_draft:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from dunnock.decoding.speaker import Speaker
 from dunnock.errors import DunnockError
@@ -18,7 +19,7 @@ from dunnock.loading.runtime import Runtime, checked_runtime
 from dunnock.loading.source import Source, checked_source
 from dunnock.notices import notice
 from dunnock.plan import Plan
-from dunnock.store import Stored
+from dunnock.store import Stored, open_head
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def started(found: Found, runtime: Runtime, code: str | None = None) -> Loaded:
     width = f"{found.bits} bits" if found.bits else "as stored"
     how = f"{width}, {backend.description}"
     speaker, plan = speaker_and_plan(found, runtime)
-    drafters = Drafters(Running(found.identity, runtime, plan, speaker.scheduler.costs, code))
+    drafters = Drafters(Running(found.identity, runtime, plan, speaker.scheduler, code))
     speaker = dataclasses.replace(speaker, drafters=drafters)
     return Loaded(speaker, found.identity.info, backend.name, how)
 
@@ -57,16 +58,27 @@ def prepare(
     settings: Mapping[str, object] | None,
     bits: int | None,
     trust_remote_code: bool,
+    draft: Path | None = None,
 ) -> Stored:
     """All that a pack holds: the final plan at its width, the facts and the tokenizer."""
     wanted = checked_source(source, tokenizer, code, settings, trust_remote_code)
     runtime = checked_runtime("native", bits=bits)
     try:
-        found = at_width(find(wanted, locate_weights(wanted), runtime), runtime)
+        found = find(wanted, locate_weights(wanted), runtime)
     except UncapturedError as error:
         raise DunnockError(
             f"{error.problem} A pack holds no code, so this model cannot be packed; `dunnock run` "
             "runs it as it is."
         ) from None
+    found = at_width(found if draft is None else _with_head(found, draft), runtime)
     assert isinstance(found.body, Plan)
     return as_stored(found.identity, found.body)
+
+
+def _with_head(found: Found, path: Path) -> Found:
+    from dunnock.loading.draft_heads import check_head
+
+    if (head := open_head(path)) is None:
+        raise DunnockError(f"{path} is no draft head. Name a file from `dunnock train-draft`.")
+    check_head(head, str(path), found.identity, found.body)
+    return Found(dataclasses.replace(found.identity, draft_head=head), found.body)

@@ -1,6 +1,7 @@
 """A model that drafts for another: its own 4-bit copy, one that is named, or one already loaded."""
 
 import dataclasses
+import functools
 import itertools
 import time
 from typing import TYPE_CHECKING
@@ -69,8 +70,8 @@ def _opened(model: "Running", name: str) -> Found:
         found = _found(model, name)
     except DunnockError as error:
         raise DunnockError(
-            f"draft is {shown(name, 200)}, which is not {' or '.join(DRAFTERS)}, nor a model that "
-            f"loads as it is.{suggestion(name, DRAFTERS)} {error}"
+            f"draft is {shown(name, 200)}, which is not {', '.join(DRAFTERS)}, a draft head, or a "
+            f"model that loads as it is.{suggestion(name, DRAFTERS)} {error}"
         ) from error
     _checked(model.identity, found.identity, found.body)
     if found.bits or model.runtime.runner.name != "native":
@@ -140,5 +141,8 @@ def _hosted(model: "Running", draft: Identity, plan: Plan, backend: PlanBackend)
     # Two sets of threads that took turns would each spin on the cores that the other needs.
     if isinstance(host := model.runtime.runner, NativeBackend) and host.can_run_for(backend):
         backend = host
-    guest = Guest(backend, program, cache, pools, rescores=plan.rescores)
-    return small_model(SmallModel(name, guest, draft.rows, context, draft.two_way), model.costs)
+    guest = Guest(
+        backend, functools.partial(backend.run, program), cache, pools, rescores=plan.rescores
+    )
+    small = SmallModel(name, guest, draft.rows, context, draft.two_way)
+    return small_model(small, model.scheduler.costs)

@@ -1,15 +1,19 @@
 """From a value of the `draft` option to what drafts. Each is made on first use, and kept."""
 
+import os
 import threading
 import weakref
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dunnock.engine import StepCosts
+from dunnock.engine import Scheduler
 from dunnock.loading.identity import Identity
 from dunnock.loading.runtime import Runtime
 from dunnock.notices import notice
+from dunnock.options import DRAFTERS
 from dunnock.plan import Plan
+from dunnock.store import open_head
 
 if TYPE_CHECKING:
     from dunnock.decoding.drafting.drafter import Drafting
@@ -22,7 +26,7 @@ class Running:
     identity: Identity
     runtime: Runtime
     plan: Plan | None  # detached; the module back end has none
-    costs: StepCosts
+    scheduler: Scheduler
     code: str | None
 
     @property
@@ -40,7 +44,6 @@ class Drafters:
 
     def __call__(self, draft: Any) -> "Drafting":
         """`draft` is a name, a path or a `Model`."""
-        from dunnock.decoding.drafting.lookup import lookup
         from dunnock.loading import draft_models
 
         with self._lock:
@@ -48,12 +51,8 @@ class Drafters:
                 other = draft._speaker.drafters.model
                 found = self._loaded.get(other) or draft_models.loaded(self.model, other)
                 self._loaded[other] = found
-            elif draft in self._named:
-                found = self._named[draft]
-            elif draft == "lookup":
-                found = self._named[draft] = lookup(self.model.costs)
             else:
-                found = self._named[draft] = draft_models.named(self.model, draft)
+                found = self._named[draft] = self._named.get(draft) or self._new(draft)
             if self._owes_a_notice:
                 self._owes_a_notice = False
                 notice(
@@ -62,3 +61,15 @@ class Drafters:
                     "back end it never does."
                 )
         return found
+
+    def _new(self, name: str) -> "Drafting":
+        from dunnock.decoding.drafting.lookup import lookup
+        from dunnock.loading import draft_heads, draft_models
+
+        if name == "lookup":
+            return lookup(self.model.scheduler.costs)
+        if name == "head":
+            return draft_heads.packed(self.model)
+        if name not in DRAFTERS and (head := open_head(Path(os.path.expanduser(name)))):
+            return draft_heads.hosted(self.model, head, name)
+        return draft_models.named(self.model, name)

@@ -1,11 +1,13 @@
 """Which way a source goes: as a pack, as a built-in family, or through code."""
 
+import dataclasses
 import os
 from pathlib import Path
 
 from dunnock.checkpoints import Checkpoint, open_checkpoint
 from dunnock.errors import DunnockError
 from dunnock.families import describe, is_known
+from dunnock.loading.fingerprint import fingerprint
 from dunnock.loading.identity import Found, identify
 from dunnock.loading.own_code import find_with_code
 from dunnock.loading.packs import open_pack
@@ -44,7 +46,7 @@ def needs_code(source: Source, checkpoint: Checkpoint | None, backend: str = "au
 def find(source: Source, weights: Checkpoint | Path | None, runtime: Runtime) -> Found:
     """Says aloud whatever was assumed."""
     if isinstance(weights, Path):
-        return open_pack(str(weights), source, runtime.bits, runtime.choice)
+        return _fingerprinted(open_pack(str(weights), source, runtime.bits, runtime.choice))
     if weights is None or needs_code(source, weights, runtime.choice):
         found = find_with_code(source, weights, runtime)
     elif runtime.choice == "module":
@@ -58,4 +60,11 @@ def find(source: Source, weights: Checkpoint | Path | None, runtime: Runtime) ->
         found = Found(identity, optimise(Plan({"logits": description.logits})))
     for assumption in found.identity.info.assumptions:
         notice(assumption)
-    return found
+    return _fingerprinted(found)
+
+
+def _fingerprinted(found: Found) -> Found:
+    if found.identity.fingerprint or not isinstance(found.body, Plan):
+        return found
+    identity = dataclasses.replace(found.identity, fingerprint=fingerprint(found.body))
+    return Found(identity, found.body)

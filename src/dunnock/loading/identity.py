@@ -9,6 +9,7 @@ from dunnock.families import Description
 from dunnock.loading.info import ModelInfo
 from dunnock.loading.tokenizers import choose_tokenizer
 from dunnock.plan import Plan
+from dunnock.store import DraftHead
 from dunnock.text import Tokenizer
 from dunnock.text.template import PROMPT, around_prompt
 
@@ -25,6 +26,8 @@ class Identity:
     rows: int
     start_token: int | None
     two_way: bool = False
+    fingerprint: str = ""  # of the weights as they were stored, if there is a plan
+    draft_head: DraftHead | None = None  # that a pack holds
 
 
 @dataclass(frozen=True)

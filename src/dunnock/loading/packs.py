@@ -53,11 +53,11 @@ def info_of(facts: Mapping[str, Any], context: int) -> ModelInfo | None:
 def as_stored(identity: Identity, plan: Plan) -> Stored:
     info = identity.info
     facts = facts_of(info) | {"file": os.path.basename(info.file), "bits": info.bits}
+    facts["fingerprint"] = identity.fingerprint
     if info.mean_kl is not None:
         facts["mean_kl"] = info.mean_kl
-    return Stored(
-        plan, info.context, facts, identity.start_token, identity.two_way, identity.tokenizer
-    )
+    start, tokenizer, head = identity.start_token, identity.tokenizer, identity.draft_head
+    return Stored(plan, info.context, facts, start, identity.two_way, tokenizer, head)
 
 
 def open_pack(path: str, source: Source, bits: int | None, backend: str) -> Found:
@@ -86,5 +86,8 @@ def open_pack(path: str, source: Source, bits: int | None, backend: str) -> Foun
     rows = stored.plan.outputs["logits"].size
     tokenizer, _ = choose_tokenizer(stored.tokenizer or source.tokenizer, None, rows, ANY_PROJECT)
     info = dataclasses.replace(info, file=path, bits=int(packed_bits), mean_kl=mean_kl)
-    identity = Identity(info, tokenizer, rows, stored.start_token, stored.two_way)
+    start, fingerprint = stored.start_token, str(stored.facts.get("fingerprint", ""))
+    identity = Identity(
+        info, tokenizer, rows, start, stored.two_way, fingerprint, stored.draft_head
+    )
     return Found(identity, stored.plan)

@@ -182,11 +182,13 @@ class Schema:
         return value if isinstance(value, Mapping | bool) else Text().accept(value)
 
 
-DRAFTERS = ("lookup", "self")
+DRAFTERS = ("lookup", "self", "head")
 
 
 class Draft:
-    description = f"{', '.join(DRAFTERS)}, a model's path or hub name, or a dunnock.Model"
+    description = (
+        f"{', '.join(DRAFTERS)}, a draft head's or model's path, a hub name, or a dunnock.Model"
+    )
 
     def accept(self, value: object) -> object:
         if hasattr(value, "_speaker"):  # a `Model`, which is far above this module

@@ -201,7 +201,7 @@ class Options:
     draft: Any = _option(
         None,
         Draft(),
-        "Go faster, to the same text, by checking guesses from lookup, self or a smaller model.",
+        "Go faster, to the same text, by checking guesses: lookup, self, a head or a small model.",
     )
     draft_tokens: int | None = _option(
         None, Integer(1, 32), "Guess this many tokens a step. By default the number adapts."

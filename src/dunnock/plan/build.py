@@ -10,6 +10,7 @@ from dunnock.plan.graph import Value, apply
 from dunnock.plan.ops import (
     Attention,
     Experts,
+    Given,
     Hash,
     Head,
     Input,
@@ -36,6 +37,10 @@ def token() -> Value:
 
 def position() -> Value:
     return Value(Input("position"), (), ())
+
+
+def given(size: int) -> Value:
+    return Value(Given(), (), (size,))
 
 
 def lookup(table: Matrix, index: Value) -> Value:

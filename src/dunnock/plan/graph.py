@@ -171,6 +171,11 @@ class Plan:
         """Whether a head takes a second pass, and so gains from knowing what a row allows."""
         return any(isinstance(op := value.op, ops.Head) and op.exact for value in self.values)
 
+    @property
+    def scorer(self) -> Value | None:
+        """The head, whose operand is the model's last hidden state."""
+        return next((v for v in reversed(self.values) if isinstance(v.op, ops.Head)), None)
+
     @functools.cached_property
     def layout(self) -> Layout:
         channels, states = [], []

@@ -29,6 +29,14 @@ class Input:
 
 
 @dataclass(frozen=True, eq=False)
+class Given:
+    """Floats that come with the row's token, as a model's hidden state does for a draft head.
+
+    A plan has at most one.
+    """
+
+
+@dataclass(frozen=True, eq=False)
 class Constant:
     """The same in every row."""
 
@@ -252,6 +260,7 @@ class Pick:
 
 Op = (
     Input
+    | Given
     | Constant
     | Lookup
     | Linear
@@ -274,6 +283,8 @@ Op = (
     | Concat
     | Pick
 )
+
+NotInBodies = Input | Given | Attention | Shift | Scan
 
 
 def matrices_of(op: Op) -> tuple[Matrix, ...]:

@@ -203,3 +203,9 @@ def with_matrices(plan: Plan, replacements: Mapping[Matrix, Matrix]) -> Plan:
 def expose(plan: Plan, **values: Value) -> Plan:
     """The plan with these of its values as its outputs. It shares weights and cache layout."""
     return dataclasses.replace(plan, outputs=values)
+
+
+def with_features(plan: Plan) -> Plan:
+    """With the last hidden state as a further output, for a draft head."""
+    assert plan.scorer is not None
+    return expose(plan, **plan.outputs, features=plan.scorer.operands[0])

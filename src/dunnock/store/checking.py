@@ -16,13 +16,14 @@ from dunnock.store.forms import NAMES
 Shape = tuple[int, ...]
 
 _MOST_ELEMENTS = 1 << 26
-_NOT_IN_BODIES = ops.Input | ops.Attention | ops.Shift | ops.Scan
 _MOVERS = ops.Shift | ops.Reshape | ops.Take | ops.Pick | ops.Map  # these take either type
 
 
-def check_plan(plan: Plan, context: int, vocabulary: int) -> None:
-    """Raises a ValueError that names the first fault."""
+def check_plan(plan: Plan, context: int, vocabulary: int, given: Sequence[int] = ()) -> None:
+    """Raises a ValueError that names the first fault. `given` has the size of its `Given` op."""
     _check_values(plan, context)
+    sizes = [value.size for value in plan.values if isinstance(value.op, ops.Given)]
+    require(sizes == list(given), "it takes other inputs than it should")
     require(not any(isinstance(v.op, ops.Port) for v in plan.values), "a port is outside a scan")
     _ = plan.layout  # which checks the numbers of the channels and states
     for value in plan.nested_values:
@@ -83,6 +84,8 @@ def _fits(value: Value, context: int) -> bool:
     match op := value.op:
         case ops.Input():
             return op.name in ("token", "position") and not shapes and shape == ()
+        case ops.Given():
+            return not shapes and len(shape) == 1
         case ops.Constant():
             return not shapes and op.array.shape == shape
         case ops.Port():
@@ -202,7 +205,7 @@ def _scans(op: ops.Scan, shapes: Sequence[Shape], shape: Shape, context: int) ->
     body = op.body
     if body.outputs.keys() != {"result", "state"} or len(body.outputs["state"].shape) != 1:
         return False
-    if any(isinstance(value.op, _NOT_IN_BODIES) for value in body.values):
+    if any(isinstance(value.op, ops.NotInBodies) for value in body.values):
         return False
     if body.rescores:
         return False

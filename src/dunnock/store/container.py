@@ -86,7 +86,7 @@ def write(path: Path, manifest: Mapping[str, object], entries: Mapping[str, Entr
     header = _header({**entries, "checksum": Entry(_BYTE, (_CHECKSUM_BYTES,), [])})
     checksum = xxhash.xxh3_128(header)
     total = len(header) + sum(entry.size for entry in entries.values())
-    with _replacing(path) as file, Progress("Writing weights", total) as progress:
+    with replacing(path) as file, Progress("Writing weights", total) as progress:
         file.write(header)
         for entry in entries.values():
             for content in entry.contents():
@@ -128,7 +128,7 @@ def _header(entries: Mapping[str, Entry]) -> bytes:
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".dunnock-{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
     try:
         with partial.open("xb") as file:

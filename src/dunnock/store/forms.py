@@ -59,6 +59,7 @@ _SCORING = Form(
 
 FORMS = {
     "input": Form(ops.Input, name=Kind.TEXT),
+    "given": Form(ops.Given),
     "constant": Form(ops.Constant, array=Kind.ARRAY),
     "lookup": Form(ops.Lookup, matrix=Kind.MATRIX),
     "linear": Form(ops.Linear, matrix=Kind.MATRIX, bias=_VECTOR),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dunnock.errors import DunnockError
 from dunnock.loading import prepare
-from dunnock.store import is_stored, open_stored, save
+from dunnock.store import is_stored, open_head, open_stored, save
 
 
 class Packed(NamedTuple):
@@ -27,6 +27,7 @@ def pack(
     settings: Mapping[str, object],
     bits: int | None,
     trust_remote_code: bool,
+    draft: str | None = None,
 ) -> Packed:
     path = Path(os.path.expanduser(output))
     _check_output(path, source)
@@ -37,6 +38,7 @@ def pack(
         settings=settings,
         bits=bits,
         trust_remote_code=trust_remote_code,
+        draft=None if draft is None else Path(os.path.expanduser(draft)),
     )
     _check_output(path, source)  # again, as a capture takes a while
     save(os.path.realpath(path), stored)  # a link stays a link
@@ -49,7 +51,7 @@ def _check_output(path: Path, source: str | Path) -> None:
     if os.path.isdir(path):
         raise DunnockError(f"{path} is a folder. Name a file, such as -o {path / 'model.dunnock'}.")
     if os.path.lexists(path):
-        if not is_stored(path):
+        if not is_stored(path) or _is_head(path):
             raise DunnockError(
                 f"{path} exists and is not a pack, so it is left alone. Name another file with -o."
             )
@@ -60,3 +62,10 @@ def _check_output(path: Path, source: str | Path) -> None:
         raise DunnockError(f"There is no folder {path.parent}. Make it, or name another with -o.")
     if not os.access(folder, os.W_OK | os.X_OK):
         raise DunnockError(f"Cannot write in the folder {folder}. Name another with -o.")
+
+
+def _is_head(path: Path) -> bool:
+    try:
+        return open_head(path) is not None
+    except DunnockError:  # a damaged pack may be replaced
+        return False

@@ -25,6 +25,7 @@ class NativeBackend:
         self.description = f"{self._isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
         self.runner = _native.Runner(self._isa, self.threads)
         self.run, self.run_noised = self.runner.run, self.runner.run_noised
+        self.run_given = self.runner.run_given
         self.copy_page, self.copy_slot = self.runner.copy_page, self.runner.copy_slot
         self._packed = Packed(self.runner, self._isa, self.threads)
 

@@ -69,6 +69,8 @@ class Emitter:
         match op:
             case ops.Input():
                 program.input(_native.Source[op.name], output, wanted_only)
+            case ops.Given():
+                program.given(output, wanted_only)
             case ops.Lookup():
                 table = self._packed.tables.get(op.matrix) or self._packed.panels[op.matrix]
                 program.lookup(table, operands[0], output, wanted_only)

@@ -31,10 +31,7 @@ def lower(plan: Plan, isa: _native.Isa, packed: Packed) -> _native.Program:
 def _lower_body(
     body: Plan, operands: Sequence[Value], isa: _native.Isa, packed: Packed
 ) -> _native.Program:
-    if any(
-        isinstance(each.op, ops.Input | ops.Attention | ops.Shift | ops.Scan)
-        for each in body.values
-    ):
+    if any(isinstance(each.op, ops.NotInBodies) for each in body.values):
         raise ValueError("a scan's body holds no input, attention, shift or scan")
     result, state = body.outputs["result"], body.outputs["state"]
     lowering = _Lowering(isa, Layout(()), packed)

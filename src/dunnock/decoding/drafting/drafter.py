@@ -18,7 +18,8 @@ class Draft:
 
     def __init__(self, continuation: Continuation, prompt: list[int], feed: Feed) -> None:
         self.continuation = continuation
-        self.feed = feed  # the model's own, with the outputs of its latest step
+        self.feed = feed  # the model's own; its `row` is the one that gave the text's last token
+        self.fresh = 1  # how many of the text's last tokens surely came from that step
         self.text = prompt.copy()  # up to the token that the model has yet to read
         self.start = 0  # of the part that the model sees
         self.most = 0  # guesses that can be used

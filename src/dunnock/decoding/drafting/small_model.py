@@ -1,22 +1,17 @@
 """Guessing with a cheaper model. It draws with the sample's own stages and noise."""
 
-import bisect
 import functools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from dunnock.decoding.drafting.drafter import Draft, Drafter, Drafting
 from dunnock.decoding.drafting.pacing import Pacer
-from dunnock.decoding.sampler import UnsoundError
+from dunnock.decoding.drafting.scout import Scout
 from dunnock.engine import Feed, Guest, Lease, Sequence, StepCosts
-from dunnock.errors import DunnockError
 from dunnock.text.streams import shared_length
 
 SLOTS = 2  # of a recurrent drafter: its state, and the one to go back to
-# A guess is graded by the probability that the drafter gave it.
-_EDGES = [math.log(each) for each in (0.1, 0.3, 0.6, 0.9)]
-_FIRST_CHANCES = (0.6, 0.65, 0.75, 0.85, 0.95)
+_FIRST_CHANCES = (0.6, 0.65, 0.75, 0.85, 0.95)  # by the scout's grades
 
 
 class SmallModel(NamedTuple):
@@ -76,32 +71,16 @@ class _Guesser(Drafter):
 
     def propose(self, draft: Draft) -> Iterator[Feed]:
         assert self._lease is not None
-        guest, stop_tokens = self._model.guest, draft.continuation.stop_tokens
-        sampler, constraint = draft.continuation.scout()
-        feed = Feed(self._sequence, self._unread(draft), guest=guest)
-        try:
-            while True:
-                allowed = constraint.allowed() if constraint else None
-                feed.masks = () if allowed is None else (allowed,)
-                yield feed
-                token = sampler.choose(feed.outputs["logits"], feed.row, allowed)
-                grade = bisect.bisect(_EDGES, sampler.candidates.logprob(token))
-                if not draft.add(token, grade) or token in stop_tokens:
-                    return
-                if constraint:
-                    constraint.advance(token)
-                    if constraint.is_finished:
-                        return
-                if self._sequence.mark is None:
-                    self._lease.mark(self._sequence)
-                feed.tokens = [token]
-        except UnsoundError:
-            raise DunnockError(
-                f"The draft model {self._model.name} gave NaN or infinite logits, so its weights "
-                "are damaged. Use another, or drop draft."
-            ) from None
-        except DunnockError:
-            return  # a dead end, which is an error only if the text itself gets there
+        scout = Scout(draft, f"draft model {self._model.name}")
+        feed = Feed(self._sequence, self._unread(draft), guest=self._model.guest)
+        while True:
+            feed.masks = () if scout.allowed is None else (scout.allowed,)
+            yield feed
+            if (token := scout.guess(feed.outputs["logits"], feed.row)) is None:
+                return
+            if self._sequence.mark is None:
+                self._lease.mark(self._sequence)
+            feed.tokens = [token]
 
     def close(self) -> None:
         if self._lease is not None:

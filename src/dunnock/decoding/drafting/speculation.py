@@ -89,11 +89,12 @@ class Speculation:
         draft = sample.draft
         new = draft.continuation.tokens[len(draft.text) - len(self._prompt) :]
         draft.text += new
+        draft.fresh = len(new) if sample.fed else 1
         if guesses := draft.guesses:
             if draft.terms:
                 right, known = shared_length(guesses, new), min(len(guesses), len(new))
                 self._pacer.settle(draft.terms, draft.grades, right, known, sample.fed)
-            draft.guesses, draft.grades = [], []
+            draft.guesses, draft.grades, sample.fed = [], [], 0
 
     def _begins(self, sample: _Sample, sequences: int) -> bool:
         draft, pacer = sample.draft, self._pacer
