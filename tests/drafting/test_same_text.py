@@ -9,9 +9,17 @@ import pytest
 import dunnock
 from dunnock.loading.assembly import started
 from dunnock.loading.finding import find, locate_weights
+from dunnock.loading.identity import Found
 from dunnock.loading.runtime import checked_runtime
 from dunnock.loading.source import checked_source
-from support.drafting import assert_nothing_is_held, counts, guest_of, save_blurred
+from support.drafting import (
+    assert_nothing_is_held,
+    counts,
+    found_in,
+    guest_of,
+    save_blurred,
+    train_head,
+)
 from support.models import random_ids, save_random
 from support.recurrent import recurrent_plan, running
 from support.steps import recorded_steps
@@ -68,7 +76,14 @@ def pairs(tiny_folder, tmp_path_factory):
     save_random(wide := tmp_path_factory.mktemp("wide"), vocab_size=8192)
     plain = load(tiny_folder)
     recurrent, hybrid = (running(plain, recurrent_plan(n), CONTEXT, threads=1) for n in (0, 1))
+    heads, of_plain = tmp_path_factory.mktemp("heads"), found_in(tiny_folder, context=CONTEXT)
+    train_head(of_plain, heads / "plain", 90)
+    identity = dataclasses.replace(of_plain.identity, fingerprint="")
+    train_head(Found(identity, recurrent_plan(True)), heads / "hybrid", 12)
     found = {
+        "a head": (plain, str(heads / "plain")),
+        "a head, 4 bits and two-way": (load(tiny_folder, 70, True, bits=4), str(heads / "plain")),
+        "hybrid, by a head": (hybrid, str(heads / "hybrid")),
         "lookup": (plain, "lookup"),
         "self": (plain, "self"),
         "a path": (plain, blurred),

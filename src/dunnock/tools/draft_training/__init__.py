@@ -1,0 +1,1 @@
+"""Training an EAGLE head for a model, on what that model writes."""

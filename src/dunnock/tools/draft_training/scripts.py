@@ -1,0 +1,81 @@
+"""What the model is set to write or read: the texts that a head learns from."""
+
+import dataclasses
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dunnock.loading.identity import Identity
+from dunnock.loading.self_sampling import Manner
+from dunnock.text.chat import chat_format
+from dunnock.text.streams import shared_length
+
+# Beyond this, reading the model's cache slows the writing, and a head learns nothing new.
+LONGEST_TEXT = 256
+_LONGEST_QUESTION = 48
+_SUBJECT_TOKENS = 8  # that are drawn at a temperature of 1, so that texts differ
+_LONGEST_CUE = 32  # of the user's text, as a prompt
+_TEMPERATURES = (0.0, 0.5, 0.8, 0.8, 1.0)
+_CHATS = 0.75  # of the texts of a model that has a chat format
+
+
+class Turn(NamedTuple):
+    """The model reads `given`, and writes until a stop token, or until it has written `most`."""
+
+    given: list[int]
+    most: int = 0
+    temperature: float = 1.0
+    stop_tokens: frozenset[int] = frozenset()
+
+
+class Script(NamedTuple):
+    prompt: list[int]  # of which nothing is learnt
+    turns: list[Turn]
+    seed: int
+
+
+class Scripts:
+    """An endless series. The user's text comes first, and then cues for more like it."""
+
+    def __init__(self, identity: Identity, text: Sequence[int] = ()) -> None:
+        self._length = min(LONGEST_TEXT, identity.info.context)
+        self._manner = manner = dataclasses.replace(Manner.of(identity), context=self._length // 2)
+        tokenizer = identity.tokenizer
+        self._stops = frozenset(
+            tokenizer.token_id(each) if isinstance(each, str) else each
+            for each in manner.stop_tokens
+        )
+        self.text = list(text)
+        self._piece = max(self._length - len(manner.opening), 2)
+        # In no order, so that a short run sees all parts of a long text.
+        self._starts = list(range(0, len(self.text) - 1, self._piece))
+        random.Random(0).shuffle(self._starts)
+
+        self._chat: tuple[list[int], list[int], frozenset[int]] | None = None
+        if (form := chat_format(tokenizer, manner.opening)).notice is None:
+            one, other = (form.encode([{"role": "user", "content": each}]) for each in "a?")
+            opening = one[: shared_length(one, other)]
+            closing = one[len(one) - shared_length(one[::-1], other[::-1]) :]
+            if opening and closing and len(one) + 2 * _LONGEST_QUESTION < identity.info.context:
+                self._chat = opening, closing, self._stops | {*form.stop_tokens}
+
+    def __getitem__(self, number: int) -> Script:
+        generator, opening = random.Random(number), self._manner.opening
+        seed, temperature = generator.getrandbits(32), generator.choice(_TEMPERATURES)
+        if number < len(self._starts):
+            first, *rest = self.text[self._starts[number] :][: self._piece]
+            return Script([*opening, first], [Turn(rest)], seed)
+        if self.text:
+            start = generator.randrange(len(self.text))
+            prompt = opening + self.text[start : start + min(_LONGEST_CUE, self._piece // 2)]
+        elif self._chat and generator.random() < _CHATS:
+            # A tuned model has seen questions too, so it can ask its own.
+            opening, closing, stops = self._chat
+            question = Turn([], _LONGEST_QUESTION, 1.0, stops | {closing[0]})
+            return Script(
+                opening, [question, Turn(closing, self._length, temperature, stops)], seed
+            )
+        else:
+            prompt = self._manner.prompt(generator.randrange(4), generator)
+        subject = Turn([], _SUBJECT_TOKENS, 1.0, self._stops)
+        return Script(prompt, [subject, Turn([], self._length, temperature, self._stops)], seed)
