@@ -7,6 +7,10 @@ class DunnockError(Exception):
     """Bad input of any kind. The message names the cause and the way out."""
 
 
+class MemoryShortageError(DunnockError):
+    """No fault of the request, which may well succeed another time."""
+
+
 def listed(items: Iterable[object], most: int = 8) -> str:
     """The first few items, and a count of the rest."""
     names = [str(item) for item in items]

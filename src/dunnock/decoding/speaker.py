@@ -65,6 +65,20 @@ class Speaker:
         return Template(options.template or "{prompt}", self.tokenizer, self.rows)
 
     def tasks(self, prompts: Sequence[Prompt], given: Mapping[str, object]) -> list[Task]:
+        task_of, tasks = self.task_maker(given), list[Task]()
+        for index, prompt in enumerate(prompts):
+            try:
+                task = task_of(prompt)
+            except DunnockError as error:
+                where = f"Prompt {index} of the batch: " if len(prompts) > 1 else ""
+                raise DunnockError(f"{where}{error}") from error.__cause__
+            if index:
+                task = dataclasses.replace(task, seed=(task.seed + index) % SEEDS)
+            tasks.append(task)
+        return tasks
+
+    def task_maker(self, given: Mapping[str, object]) -> Callable[[Prompt], Task]:
+        """Checks the options. Its tasks share a seed, a pipeline and a compiled constraint."""
         options = resolve(given, self.defaults)
         if given.get("rank") is not None and options.beams == options.samples == 1:
             notice("There is only one candidate to rank. Ask for more with beams or samples.")
@@ -86,26 +100,21 @@ class Speaker:
         constraint, doses = self._constraint(options, stops, pipeline.banned), self._doses(options)
         drafting = self._drafting(options)
         avoided = {*stops, *pipeline.banned}
-        tasks = []
-        for index, prompt in enumerate(prompts):
-            try:
-                if given.get("template") is not None and not isinstance(prompt, str):
-                    raise DunnockError(
-                        "A template needs a prompt of text, as token ids are fed exactly as "
-                        "given. Pass text, or drop the template."
-                    )
-                ids = self._or_start(self._prompt_ids(prompt, template))
-                self._check_length(ids, options)
-                fed, own = self._healed(ids, constraint and constraint.after(ids), options, avoided)
-            except DunnockError as error:
-                where = f"Prompt {index} of the batch: " if len(prompts) > 1 else ""
-                raise DunnockError(f"{where}{error}") from error.__cause__
+
+        def task_of(prompt: Prompt) -> Task:
+            if given.get("template") is not None and not isinstance(prompt, str):
+                raise DunnockError(
+                    "A template needs a prompt of text, as token ids are fed exactly as given. "
+                    "Pass text, or drop the template."
+                )
+            ids = self._or_start(self._prompt_ids(prompt, template))
+            self._check_length(ids, options)
+            fed, own = self._healed(ids, constraint and constraint.after(ids), options, avoided)
             text = functools.partial(self._as_text, prompt if isinstance(prompt, str) else ids)
-            own_seed, healed = (seed + index) % SEEDS, ids[len(fed) :]
-            tasks.append(
-                Task(fed, options, own_seed, stops, pipeline, text, own, healed, doses, drafting)
-            )
-        return tasks
+            healed = ids[len(fed) :]
+            return Task(fed, options, seed, stops, pipeline, text, own, healed, doses, drafting)
+
+        return task_of
 
     def _bias(self, biases: Mapping[int | str, float]) -> dict[int, float]:
         ids = self._ids_of("logit_bias", list(biases))
@@ -157,10 +166,13 @@ class Speaker:
         return found
 
     def chat_task(self, messages: object, given: Mapping[str, object]) -> Task:
+        return self.chat_task_maker(given)(messages)
+
+    def chat_task_maker(self, given: Mapping[str, object]) -> Callable[[object], Task]:
         """The format's ends of a turn join the model's own defaults."""
         if given.get("template") is not None:
             raise DunnockError("A chat has its own format, so takes no template. Drop that option.")
-        checked, form = checked_messages(messages), self._chat_format
+        form = self._chat_format
         ends = {
             "stop_tokens": (*self.defaults.get("stop_tokens", ()), *form.stop_tokens),
             "stop": (*self.defaults.get("stop", ()), *form.stop),
@@ -168,8 +180,14 @@ class Speaker:
         speaker = dataclasses.replace(self, defaults={**self.defaults, **ends})
         if stops := checked_options(given).get("stop"):  # a turn still ends where it ends
             given = {**given, "stop": (*stops, *form.stop)}
-        (task,) = speaker.tasks([self._known(form.encode(checked))], given)
-        return dataclasses.replace(task, text=lambda: checked[-1]["content"])
+        task_of = speaker.task_maker(given)
+
+        def reply_to(messages: object) -> Task:
+            checked = checked_messages(messages)
+            task = task_of(self._known(form.encode(checked)))
+            return dataclasses.replace(task, text=lambda: checked[-1]["content"])
+
+        return reply_to
 
     def begun_with(self, task: Task, start: object) -> Task:
         """The task as it would stand had the model written these tokens."""

@@ -25,7 +25,7 @@ from dunnock.engine.guests import Guest
 from dunnock.engine.interrupts import DeferredInterrupt
 from dunnock.engine.pages import PagePool, SlotPool
 from dunnock.engine.sequences import Lease, Sequence
-from dunnock.errors import DunnockError
+from dunnock.errors import DunnockError, MemoryShortageError
 
 __all__ = ["MOST_SEQUENCES", "Feed", "Job", "Method", "Noise", "Perturbed", "Scheduler"]
 
@@ -412,7 +412,7 @@ class Scheduler:
 
     def _fail(self, parts: list[_Part], error: Exception) -> None:
         if isinstance(error, MemoryError):
-            error = DunnockError(
+            error = MemoryShortageError(
                 "There is not enough memory for this step. Lower cache_mb, or use bits=8."
             )
         for running, _, _ in parts:
