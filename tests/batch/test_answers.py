@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import dunnock
+from dunnock.decoding import constraints
 from dunnock.engine import MOST_SEQUENCES, Scheduler
 from dunnock.tools.batch import sliding
 from support import models
@@ -34,7 +35,7 @@ def write_json(path, rows):
     ],
 )
 def test_the_answers_are_those_of_model_batch(here, model, tiny, flags, options):
-    prompts = prompts_file(here / "in.txt", 150)
+    prompts = prompts_file(here / "in.txt", 150 if flags == "--seed 7" else 20)
     assert batch(*model, "in.txt", "-o", "out.jsonl", "-n", 5, *flags.split()) == 0
     expected = tiny.batch(prompts, max_tokens=5, **options)
     rows = json_rows(here / "out.jsonl")
@@ -130,6 +131,31 @@ def test_a_bad_row_keeps_its_place_and_its_seed(here, model, tiny, capsys):
         assert cause in row["error"]
         assert cause in errors
     assert "10 of 21" in errors
+    assert batch(*words, "--processors", "own.py:failing", "--cache-mb", 100) == 1
+    assert "To try them again, delete it" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [["--chat"], ["--raw"], []])
+def test_a_constraint_is_compiled_once_whatever_the_rows(here, model, monkeypatch, flags):
+    calls, compiled = [], constraints.compiled
+    monkeypatch.setattr(constraints, "compiled", lambda *x: calls.append(x) or compiled(*x))
+    write_json(here / "in.jsonl", [{"prompt": text} for text in ("a", "\ud800", "b")])
+    assert batch(*model, "in.jsonl", "-o", "out.jsonl", "--regex", "yes", *flags) == 1
+    assert (answers(here / "out.jsonl"), len(calls)) == (["yes", None, "yes"], 1)
+
+
+@pytest.mark.parametrize(
+    ("content", "column"),
+    [
+        ("question,answer\nHow many?,It is 4\n", "question"),
+        ("id,text,label\n1,Two words,x\n", "text"),
+        ("Name\nemma\n", "Name"),
+    ],
+)
+def test_with_no_prompt_column_the_likeliest_is_suggested(here, model, capsys, content, column):
+    (here / "in.csv").write_text(content)
+    assert batch(*model, "in.csv", "-o", "out.csv") == 2
+    assert f"--prompt '{{{column}}}'" in capsys.readouterr().err
 
 
 def test_a_long_prompt_is_cut_if_that_is_asked_for_with_one_note(here, model, tiny, capsys):

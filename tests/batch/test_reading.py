@@ -41,6 +41,7 @@ def read(tmp_path):
         "\n,\n" + CLEAN.replace("\n2", "\n\n,\n  \n2") + ",\n\n",
         CLEAN.replace("id,prompt", " id ,prompt\xa0"),
         'id, prompt\n1, "Say ""hi"", café"\n2, "two\nlines; one cell"\n',
+        'id,prompt\n1, "Say ""hi"", café"\n2, "two\nlines; one cell"\n',
         ',id,prompt,,\n,1,"Say ""hi"", café",,\n,2,"two\nlines; one cell"\n',
         'id\tprompt\n1\tSay "hi", café\n2\t"two\nlines; one cell"\n',
     ],
@@ -60,16 +61,49 @@ def test_commas_in_a_single_column_are_text(read):
     assert [row.values["prompt"] for row in table] == ["Hello, you", 'a; "b"']
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "prompt,\nHello, you\nplain,\n",
+        "prompt,\n1,000 birds\nplain\n",
+        "id,prompt,\n1,Hello,you,\n2,plain,\n",
+    ],
+)
+def test_a_headers_last_delimiter_cuts_no_prompt_short(read, content):
+    cut, whole = read("in.csv", content)
+    assert "Quote any cell" in cut.fault
+    assert (whole.values["prompt"], whole.fault) == ("plain", None)
+
+
+def test_a_spreadsheets_last_column_needs_no_name(read):
+    table = read("in.csv", "prompt,\na,note\nb,\n")
+    assert [row.values for row in table] == [{"prompt": "a", "": "note"}, {"prompt": "b", "": ""}]
+
+
+def test_a_row_may_leave_out_its_last_cells(read, caplog):
+    rows = list(read("in.csv", "id;prompt;notes\n1;a;x\n2;b, c\n3\n"))
+    assert [row.values for row in rows[1:]] == [{"id": "2", "prompt": "b, c"}, {"id": "3"}]
+    assert {row.fault for row in rows} == {None}
+    assert "fewer cells than its header, first at line 3" in caplog.text
+
+
+def test_a_space_before_a_cell_is_text_unless_quotes_follow_it(read):
+    table = read("in.csv", 'id,prompt\n1, a\n2,"b, ""c"""\n3, "No" she said\n')
+    assert [row.values["prompt"] for row in table] == [" a", 'b, "c"', ' "No" she said']
+    *_, last = read("in.csv", "id,prompt\n" + "1,a\n" * 99 + '2, "b"\n')
+    assert last.values["prompt"] == "b"
+
+
 def test_quotes_are_text_in_a_tsv_that_does_not_quote(read):
     table = read("in.tsv", 'id\tprompt\n1\t"Whole"\n2\t"No," she said\n3\t"open\n')
     assert [row.values["prompt"] for row in table] == ['"Whole"', '"No," she said', '"open']
 
 
 def test_a_bad_csv_row_spoils_no_other(read):
-    content = b'id,prompt\n1\n2,a,b\n3,"open\n4,caf\xe9\n5,"fine, too"\n6,"open\n7,last\n'
+    content = b'id,prompt\nid,prompt\n2,a,b\n3,"open\n4,caf\xe9\n5,"fine, too"\n6,"open\n7,last\n'
     rows = list(read("in.csv", content))
     assert [row.number for row in rows] == [2, 3, 4, 5, 6, 7, 8]
-    causes = ["1 cell,", "3 cells", "quote", "UTF-8", None, "quote", None]
+    causes = ["repeats the header", "3 cells", "quote", "UTF-8", None, "quote", None]
     for row, cause in zip(rows, causes, strict=True):
         assert cause in row.fault if cause else row.fault is None
     assert [rows[n].values["prompt"] for n in (3, 4, 6)] == ["caf\ufffd", "fine, too", "last"]

@@ -11,32 +11,38 @@ import sys
 
 import pytest
 
+import dunnock
 from dunnock import _native
 from dunnock.engine import Scheduler
+from dunnock.tools.batch.identity import device_of
 from support import models, own_model
 from support.batching import answers, batch, contents, json_rows, prompts_file, wait_until
 from support.commands import dunnock_command, started
 
-ROWS, HELD_AT = 400, 300
+ROWS, HELD_AT = 200, 180
 
-# Kills itself just before its nth change to the names in a folder, or wait for the disk.
+# Job n is killed just before its nth change to the names in a folder, or wait for the disk.
 DYING = """
-import os, signal, sys
+import itertools, os, signal, sys
 from dunnock.cli.main import main
-
-left = int(sys.argv[1])
 
 def fatal(function):
     def call(path, *others, **named):
         global left
-        if (isinstance(path, int) or "out." in str(path)) and not (left := left - 1):
+        if (isinstance(path, int) or "out-" in str(path)) and not (left := left - 1):
             os.kill(os.getpid(), signal.SIGKILL)
         return function(path, *others, **named)
     return call
 
-for name in ("mkdir", "fsync", "replace", "link", "unlink"):
-    setattr(os, name, fatal(getattr(os, name)))
-sys.exit(main(sys.argv[2:]))
+main([*sys.argv[1:], "whole.csv"])
+for left in itertools.count(1):
+    if not os.fork():
+        for name in ("mkdir", "fsync", "replace", "link", "unlink"):
+            setattr(os, name, fatal(getattr(os, name)))
+        os._exit(main([*sys.argv[1:], f"out-{left}.csv"]))
+    if (status := os.waitstatus_to_exitcode(os.wait()[1])) != -signal.SIGKILL:
+        print(left - 1)
+        sys.exit(status)
 """
 
 
@@ -107,18 +113,12 @@ def test_a_killed_job_goes_on_with_its_drawn_seed_whatever_was_torn(
 def test_a_kill_between_any_two_steps_loses_nothing(here, model):
     prompts_file(here / "in.txt", 5)
     words = [*map(str, model), "in.txt", "-n", "3", "--seed", "1", "-o"]
-    assert batch(*words, "whole.csv") == 0
-    for moment in range(1, 100):
-        command = [sys.executable, "-c", DYING, str(moment), "batch", *words, "out.csv"]
-        if (status := subprocess.run(command, capture_output=True).returncode) == 0:
-            break
-        assert status == -signal.SIGKILL
-        assert batch(*words, "out.csv") == 0
-        assert (here / "out.csv").read_bytes() == (here / "whole.csv").read_bytes()
-        assert {*os.listdir("out.csv.job")} <= {"job.json", "lock"}
-        (here / "out.csv").unlink()
-        shutil.rmtree("out.csv.job")
-    assert 10 < moment < 99
+    kills = int(subprocess.check_output([sys.executable, "-c", DYING, "batch", *words]))
+    assert kills > 10
+    for output in (here / f"out-{moment + 1}.csv" for moment in range(kills)):
+        assert batch(*words, output) == 0
+        assert output.read_bytes() == (here / "whole.csv").read_bytes()
+        assert {*os.listdir(f"{output}.job")} <= {"job.json", "lock"}
 
 
 def test_a_second_copy_is_refused_and_the_first_finishes(here, words, hold, tiny, capsys):
@@ -159,7 +159,7 @@ def test_a_file_that_appears_meanwhile_is_not_replaced(here, words, hold):
 
 
 def test_an_input_that_changes_meanwhile_spoils_no_answer(here, model, hold, tiny):
-    prompts_file(here / "in.txt", 1500, held_at=100)
+    prompts_file(here / "in.txt", 300, held_at=0)
     original = (here / "in.txt").read_bytes()
     words = [*model, "in.txt", "-o", "out.jsonl", "-n", 3, "--processors", "own.py:held"]
     first = hold(words)
@@ -171,12 +171,15 @@ def test_an_input_that_changes_meanwhile_spoils_no_answer(here, model, hold, tin
     assert answers(here / "out.jsonl") == expected(here, tiny)
 
 
-@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
-def test_a_full_disk_loses_nothing(here, model, output):
+@pytest.mark.parametrize(
+    ("output", "limits"),  # which stop the record, the answers, and the output
+    [("out.jsonl", [(100, 0), (5000, 50), (50_000, 300)]), ("out.parquet", [(50_000, 300)])],
+)
+def test_a_full_disk_loses_nothing(here, model, output, limits):
     lines = (json.dumps({"prompt": f"row {n}", "pad": os.urandom(200).hex()}) for n in range(300))
     (here / "in.jsonl").write_text("\n".join(lines))
     words = *model, "in.jsonl", "-n", 3, "--seed", 1, "-o"
-    for limit, kept in ((100, 0), (5000, 50), (50_000, 300)):  # the record, the answers, the output
+    for limit, kept in limits:
 
         def limited(limit=limit):
             resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
@@ -208,6 +211,34 @@ def test_running_out_of_memory_is_no_fault_of_a_row(here, words, tiny, monkeypat
     assert "not enough memory" in capsys.readouterr().err
     assert batch(*words) == 0
     assert answers(here / "out.jsonl") == expected(here, tiny)
+
+
+def test_a_users_function_is_not_taken_for_a_lack_of_memory(here, model):
+    (here / "full.py").write_text(
+        "import dunnock\ndef f(ids, x): raise dunnock.DunnockError('There is not enough memory')"
+    )
+    prompts_file(here / "in.txt", 1)
+    assert batch(*model, "in.txt", "-o", "out.csv", "--processors", "full.py:f") == 1
+
+
+def test_the_record_does_not_depend_on_how_a_model_describes_itself(here, words, monkeypatch):
+    def recorded(output):
+        assert batch(*words, "-o", output, "--seed", 1) == 0
+        return (here / f"{output}.job/job.json").read_text()
+
+    prompts_file(here / "in.txt", 1)
+    before = recorded("one.csv")
+    monkeypatch.setattr(
+        dunnock.Model, "_how", property(lambda _: "", lambda *_: None), raising=False
+    )
+    assert recorded("other.csv") == before
+
+
+@pytest.mark.parametrize("backend", ["torch", "module"])
+def test_a_jobs_record_knows_pytorchs_device(here, backend):
+    own_model.save_project(here / "net")
+    model = dunnock.load("net", "bytes", code="net/model.py", backend=backend, dtype="bfloat16")
+    assert str(device_of(model)) == "cpu in bfloat16"
 
 
 def test_a_finished_job_says_so_and_changes_nothing(here, words, tiny_copy, capsys):

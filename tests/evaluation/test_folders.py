@@ -53,7 +53,7 @@ def test_the_table_goes_on_past_a_damaged_file(run_eval, run, text_file, tmp_pat
     (run / "ckpt_2000.pt").touch()
     status, output, errors = run_eval(run, text_file, *BYTES, "--plot", tmp_path / "curve.png")
     header, *rows = output.splitlines()
-    assert status == 2
+    assert status == 1
     assert header.split()[:5] == ["Checkpoint", "Step", "Bits", "per", "byte"]
     assert [row.split()[1] for row in rows] == ["20", "100", "500", "1,000", "2,000"]
     assert ["Failed: " in row for row in rows] == [False, True, False, False, True]
@@ -62,6 +62,12 @@ def test_the_table_goes_on_past_a_damaged_file(run_eval, run, text_file, tmp_pat
     assert errors.count("The files do not record activation") == errors.count("Loaded ") == 1
     assert "Checkpoint 5 of 5" in errors
     assert matplotlib.image.imread(tmp_path / "curve.png").std() > 0
+
+
+def test_a_folder_with_nothing_sound_is_an_error(run_eval, run, text_file):
+    status, output, errors = run_eval(run, text_file, *BYTES, "--window", 100_000)
+    assert (status, output.count("Failed: ")) == (2, 4)
+    assert "No checkpoint could be measured" in errors
 
 
 def test_hugging_face_checkpoints(results, tiny_folder, tiny_reference, tmp_path, text_file):
@@ -73,7 +79,7 @@ def test_hugging_face_checkpoints(results, tiny_folder, tiny_reference, tmp_path
     torch.save(tiny_reference.state_dict(), out / "checkpoint-500/pytorch_model.bin")
     (out / "checkpoint-1500/model.safetensors").unlink()
     tiny_reference.save_pretrained(out / "checkpoint-90", max_shard_size="200KB")
-    rows = results(out, text_file, *BYTES, status=2)
+    rows = results(out, text_file, *BYTES, status=1)
     assert [row["step"] for row in rows] == [90, 500, 1000, 1500, None]
     assert "holds no model" in rows.pop(3)["error"]
     assert len({row["loss"] for row in rows}) == 1
@@ -89,7 +95,7 @@ def test_a_half_written_llama2c_file(results, tiny_reference, tmp_path, text_fil
     (tmp_path / "model_1.bin").write_bytes(models.llama2c_bytes(tiny_reference))
     (tmp_path / "model_2.bin").touch()
     (tmp_path / "train_3.bin").write_bytes(b"\1\2" * 99)
-    rows = results(tmp_path, text_file, *BYTES, status=2)
+    rows = results(tmp_path, text_file, *BYTES, status=1)
     assert [(row["step"], "error" in row) for row in rows] == [(1, False), (2, True)]
 
 
@@ -141,7 +147,7 @@ def test_pairs_over_a_folder(run_eval, refusal, run, tmp_path):
     (path := tmp_path / "a.csv").write_text("prompt,answer\na,never this\nb,\n")
     plot = tmp_path / "curve.svg"
     status, output, errors = run_eval(run, path, *BYTES, "-n", 2, "--plot", plot)
-    assert (status, output.count("0.00%"), errors.count("Line 3:")) == (2, 4, 1)
+    assert (status, output.count("0.00%"), errors.count("Line 3:")) == (1, 4, 1)
     assert all(
         f">{text}<" in plot.read_text() for text in ("Exact match, %", "ckpt_*.pt", "best.pt")
     )

@@ -64,14 +64,14 @@ def test_numbers_and_several_right_answers(results, oracle, tmp_path):
     assert counts(result) == (2, 4, 0)
     floats = pyarrow.table({"prompt": ["a"] * 3, "answer": [12.0, 12.5, float("nan")]})
     pyarrow.parquet.write_table(floats, tmp_path / "a.parquet")
-    assert counts(results(*oracle, tmp_path / "a.parquet", status=2)[0]) == (1, 2, 1)
+    assert counts(results(*oracle, tmp_path / "a.parquet", status=1)[0]) == (1, 2, 1)
 
 
 def test_bad_rows_are_reported_in_their_place(run_eval, results, oracle, tmp_path):
     rows = [("a", "12"), ("a", None), ("a", "13"), ("", "12"), ("a", {}), ("a", []), ("\ud800", 1)]
     path = write_jsonl(tmp_path / "a.jsonl", rows)
     path.write_text(path.read_text() + '{"prompt": \n{"prompt": "b", "answer": "x,y"}')
-    *rows, result = results(*oracle, path, "--misses", status=2)
+    *rows, result = results(*oracle, path, "--misses", status=1)
     assert [(row["row"], "error" in row) for row in rows] == [(n, n != 3) for n in range(2, 9)]
     assert counts(result) == (2, 3, 6)
     _, output, errors = run_eval(*oracle, path, "--misses", "--quiet")
@@ -161,7 +161,7 @@ def test_flags_that_do_not_fit(refusal, oracle, tmp_path, flags, message):
 def test_a_prompt_is_cut_only_on_request(results, tiny_folder, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [("a" * 161, "never this"), ("a", "never this")])
     words = tiny_folder, path, "--tokenizer", "bytes", "-n", 1
-    assert counts(results(*words, status=2)[0]) == (0, 1, 1)
+    assert counts(results(*words, status=1)[0]) == (0, 1, 1)
     assert counts(results(*words, "--overflow", "crop")[0]) == (0, 2, 0)
 
 

@@ -11,23 +11,17 @@ import os, pathlib, time
 
 HERE = pathlib.Path(__file__).parent
 
-def is_held(ids):
-    '''While the file `hold` exists, and the prompt's "!" is followed by the text in it.'''
-    try:
-        return bytes(list(ids[1:])).startswith((HERE / "hold").read_bytes())
-    except FileNotFoundError:
-        return False
-
 def held(ids, logits):
-    if ids[0] == ord("!") and is_held(ids):
+    '''A prompt that starts with "!" waits while the file `hold` exists.'''
+    if ids[0] == ord("!") and (HERE / "hold").exists():
         (HERE / "pid.new").write_text(str(os.getpid()))
         (HERE / "pid.new").rename(HERE / "held")
-        while is_held(ids):
+        while (HERE / "hold").exists():
             time.sleep(0.01)
     return logits
 
 def fatal(ids, logits):
-    if ids[0] == ord("!"):
+    if ids[0] == ord("!") and (HERE / "hold").exists():
         os._exit(1)
     return logits
 
@@ -62,7 +56,7 @@ def wait_until(condition, process):
     while not condition():
         assert process.poll() is None or condition(), process.communicate()
         assert time.monotonic() < deadline
-        time.sleep(0.002)
+        time.sleep(0.02)
 
 
 def contents(folder):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from dunnock.cli.model_flags import add_model_flags, chosen_source, load_model
 from dunnock.cli.option_flags import SHOW, add_option_flags, given_options, in_force
 from dunnock.cli.option_values import kind_of
+from dunnock.cli.row_flags import SOME_INPUT_IS_BAD, add_row_flags, check_row_flags
 from dunnock.cli.showing import checked_choices, options_for, with_k_settled
 from dunnock.cli.terminal import report
 from dunnock.errors import DunnockError
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from dunnock.tools.batch.job import Answering, Job, Outcome
     from dunnock.tools.batch.prompts import Prompts
 
-_SOME_ROWS_ARE_BAD = 1
 _MOST_WORKERS = 10_000
 
 
@@ -40,16 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="The same rows with their answers, in the format that its extension names.",
     )
-    group.add_argument(
-        "-p",
-        "--prompt",
-        metavar="TEXT",
-        help="Each row's prompt, with columns in braces, as in 'Translate: {english}'. --template "
-        "takes columns too. Default: {prompt}.",
-    )
-    group.add_argument("--raw", action="store_true", help="Short for --template '{prompt}'.")
-    group.add_argument("--chat", action="store_true", help="Send each prompt as a user's message.")
-    group.add_argument("--system", metavar="TEXT", help="With --chat, a message before each.")
+    add_row_flags(group)
     group.add_argument(
         "--show",
         metavar="N",
@@ -76,12 +67,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    _check_flags(arguments)
+    if arguments.ray is None:
+        return _run(arguments)
+    from dunnock.tools.batch.cluster import environment_for
+
+    with environment_for(arguments.ray):
+        return _run(arguments)
+
+
+def _run(arguments: argparse.Namespace) -> int:
     from dunnock.tools.batch.identity import identity_of
     from dunnock.tools.batch.job import Job
     from dunnock.tools.batch.prompts import prompts_of
     from dunnock.tools.batch.repeats import each_note_once
 
-    _check_flags(arguments)
     choices = checked_choices(given_options(arguments))
     job = Job(arguments.input, arguments.output)
     template = "{prompt}" if arguments.raw else choices.get("template")
@@ -98,11 +98,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
-    wrappings = {"--raw": arguments.raw, "--template": arguments.template, "--chat": arguments.chat}
-    if len(given := [flag for flag, value in wrappings.items() if value]) > 1:
-        raise DunnockError(f"{given[0]} and {given[1]} conflict. Give one of them.")
-    if arguments.system is not None and not arguments.chat:
-        raise DunnockError("--system has no effect without --chat. Add that too.")
+    check_row_flags(arguments)
     if arguments.ray is None:
         if arguments.workers is not None:
             raise DunnockError("--workers has no effect without --ray. Add that too.")
@@ -152,6 +148,7 @@ def _answering(
         from dunnock.tools.batch.sliding import answers_to
 
         return lambda questions, _, seed: answers_to(questions, asking, seed)
+    from dunnock.tools.batch.identity import device_of
     from dunnock.tools.batch.spreading import Spreading
 
     theirs, threads = copy.copy(arguments), arguments.threads or 1
@@ -161,7 +158,8 @@ def _answering(
     theirs.ckpt = theirs.source = theirs.model_tag = theirs.step = None
     theirs.threads = None if arguments.backend == "numpy" else threads
     ask = functools.partial(_asking, theirs, asking.prompts)
-    return Spreading(arguments.ray, arguments.workers, threads, ask, identity)
+    gpus = int((device := device_of(asking.model)) is not None and device.place.type == "cuda")
+    return Spreading(arguments.ray, arguments.workers, threads, gpus, ask, identity)
 
 
 def _summed_up(job: "Job", outcome: "Outcome", seconds: float) -> int:
@@ -173,7 +171,9 @@ def _summed_up(job: "Job", outcome: "Outcome", seconds: float) -> int:
     if not outcome.bad_rows:
         return 0
     where = "is an empty line" if job.has_no_columns else "has the cause in its error column"
+    again = " To try them again, delete it or name another output." * outcome.was_finished
     report(
         f"Rows with no answer: {outcome.bad_rows:,} of {count:,}. In {job.output}, each {where}."
+        + again
     )
-    return _SOME_ROWS_ARE_BAD
+    return SOME_INPUT_IS_BAD

@@ -8,6 +8,7 @@ from pathlib import Path
 from dunnock.cli.model_flags import add_model_flags, chosen_settings, chosen_source
 from dunnock.cli.option_flags import add_option_flags
 from dunnock.cli.option_values import flag_of
+from dunnock.cli.row_flags import add_row_flags
 from dunnock.errors import DunnockError
 from dunnock.notices import notice
 from dunnock.options import FIELDS
@@ -78,13 +79,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "on prompts and answers", "Decoding is greedy, unless the options below ask for a draw."
     )
-    group.add_argument(
-        "-p", "--prompt", metavar="TEXT", help="Text around columns in braces. Default: {prompt}."
-    )
+    add_row_flags(group)
     group.add_argument("--answer-column", metavar="NAME", help="Default: answer.")
-    group.add_argument("--raw", action="store_true", help="Short for --template '{prompt}'.")
-    group.add_argument("--chat", action="store_true", help="Send each prompt as a user's message.")
-    group.add_argument("--system", metavar="TEXT", help="With --chat, a message before each.")
     group.add_argument("--misses", action="store_true", help="Print each wrong answer.")
     add_option_flags(parser)
     parser.set_defaults(last_flag="--harness", show=None)
@@ -95,10 +91,10 @@ def execute(arguments: argparse.Namespace) -> int:
         return _hand_over(arguments)
     from dunnock.cli.eval_measures import OnPairs, OnText, OnWidths
     from dunnock.cli.eval_results import evaluate
-    from dunnock.tools.evaluation.pairs import holds_rows
+    from dunnock.tools.rows import has_columns
 
     path = _take_file(arguments)
-    if holds_rows(path):
+    if has_columns(path):
         _refuse(arguments, _OF_TEXTS, f"is for a text, and {path} holds prompts and answers")
         _refuse(arguments, ("logprobs", "explain"), "reports on tokens, which exact match does not")
         return evaluate(arguments, OnPairs(arguments, path))
@@ -108,11 +104,15 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _take_file(arguments: argparse.Namespace) -> Path:
     """A lone positional is the file if it cannot well be the model."""
-    from dunnock.tools.evaluation.pairs import holds_rows
+    from dunnock.tools.rows import has_columns
 
     if arguments.file is None and arguments.model is not None:
         path = Path(arguments.model)
-        if arguments.ckpt is not None or path.suffix.lower() in (".txt", ".md") or holds_rows(path):
+        if (
+            arguments.ckpt is not None
+            or path.suffix.lower() in (".txt", ".md")
+            or has_columns(path)
+        ):
             arguments.model, arguments.file = None, arguments.model
     if arguments.file is None:
         raise DunnockError(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dunnock.cli.option_flags import SHORT_K, given_options, in_force
+from dunnock.cli.row_flags import check_row_flags
 from dunnock.cli.terminal import Output, report
 from dunnock.errors import DunnockError, shown
 from dunnock.model import LONGEST_CONTEXT, Model
@@ -109,10 +110,7 @@ class OnPairs(Measure):
     )
 
     def __init__(self, arguments: argparse.Namespace, path: Path) -> None:
-        if arguments.raw + arguments.chat + bool(arguments.template) > 1:
-            raise DunnockError("--raw, --template and --chat conflict. Give one of them.")
-        if arguments.system is not None and not arguments.chat:
-            raise DunnockError("--system has no effect without --chat. Add that too.")
+        check_row_flags(arguments)
         given = given_options(arguments)
         self._given = checked_options({"top_k" if k == SHORT_K else k: v for k, v in given.items()})
         template = self._given.pop("template", "{prompt}" if arguments.raw else None)

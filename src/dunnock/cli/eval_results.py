@@ -11,6 +11,7 @@ from pathlib import Path
 
 from dunnock.cli.eval_measures import Figures, Measure, as_json
 from dunnock.cli.model_flags import load_model
+from dunnock.cli.row_flags import SOME_INPUT_IS_BAD
 from dunnock.cli.terminal import Output
 from dunnock.errors import DunnockError
 from dunnock.model import Model
@@ -19,7 +20,6 @@ from dunnock.tools.batch.repeats import each_note_once
 from dunnock.tools.evaluation.plotting import check_plot, save_plot
 from dunnock.tools.evaluation.saves import Stage, stages_in
 
-_BAD_INPUT = 2
 _LEAST_WIDTH = 10
 
 
@@ -41,7 +41,7 @@ def _of_model(arguments: argparse.Namespace, measure: Measure) -> int:
     width = max(len(column.label) for column in measure.columns)
     lines = (f"{label:<{width}}  {figures[key]:{form}}\n" for key, label, form in measure.columns)
     Output().write(as_json(figures) if arguments.json else "".join(lines))
-    return _BAD_INPUT if figures.get("bad_rows") else 0
+    return SOME_INPUT_IS_BAD if figures.get("bad_rows") else 0
 
 
 def _of_folder(arguments: argparse.Namespace, measure: Measure, stages: list[Stage]) -> int:
@@ -67,12 +67,12 @@ def _of_folder(arguments: argparse.Namespace, measure: Measure, stages: list[Sta
         gc.collect()  # a model's cycles would keep its weights beside the next one's
         figures["step"] = stage.step
         if "error" in figures or figures.get("bad_rows"):
-            status = _BAD_INPUT
+            status = SOME_INPUT_IS_BAD
         if number == 1 and not arguments.json:
             output.write(table.header)
         output.write(as_json(figures) if arguments.json else table.row(stage, figures))
-    if plot and not plotted:
-        raise DunnockError(f"No checkpoint could be measured, so {plot} is not written.")
+    if not plotted:
+        raise DunnockError("No checkpoint could be measured. Each one's row has the cause.")
     if plot:
         _, label, form = measure.columns[0]
         if is_share := form.endswith("%"):

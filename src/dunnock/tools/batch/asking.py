@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,27 +53,24 @@ class Asking:
 
     def check(self) -> None:
         """A bad option or template is no fault of any row."""
-        speaker = self.model._speaker
-        speaker.tasks([], self.options)
-        if self.prompts.template:
-            _ = self._pieces
+        _ = self._task_maker, self.prompts.template and self._pieces
         if self.chat:
-            speaker.chat_task(self._messages("?"), self.options)
+            self._task(["?"])
 
-    def tasks(self, rows: Sequence[Sequence[str]]) -> list[Task]:
-        """Given the cells of each row. They share one pipeline and one compiled constraint."""
+    @functools.cached_property
+    def _task_maker(self) -> Callable[[Any], Task]:
         speaker = self.model._speaker
-        if self.chat:
-            return [speaker.chat_task(self._messages(text), self.options) for (text,) in rows]
+        return (speaker.chat_task_maker if self.chat else speaker.task_maker)(self.options)
+
+    def _task(self, cells: Sequence[str]) -> Task:
         if not (pattern := self.prompts.template):
-            return speaker.tasks([text for (text,) in rows], self.options)
-        tasks = speaker.tasks([self._encoded(cells) for cells in rows], self.options)
-        return [
-            dataclasses.replace(task, text=functools.partial(_request_text, pattern, cells))
-            for task, cells in zip(tasks, rows, strict=True)
-        ]
+            (text,) = cells
+            return self._task_maker(self._messages(text) if self.chat else text)
+        task = self._task_maker(self._encoded(cells))
+        return dataclasses.replace(task, text=functools.partial(_request_text, pattern, cells))
 
-    def request(self, task: Task, seed: int) -> Request:
+    def request(self, cells: Sequence[str], seed: int) -> Request:
+        task = self._task(cells)
         length, context = len(task.prompt) + len(task.healed), self.model.info.context
         if length > context and not self.cuts_prompts:
             raise DunnockError(

@@ -20,7 +20,9 @@ _SECONDS_TO_CONNECT = 10
 _OBJECT_STORE_BYTES = 256 << 20  # it holds only prompts and answers, and spills to disk
 
 # Ray reads these as it is imported, and its processes inherit them.
-_UNCOUNTED = {"RAY_USAGE_STATS_ENABLED": "0"}
+# Without the second, a thread of Ray Data that outlives a failed job would start a new cluster,
+# with none of the settings below.
+_ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
 _QUIET = {"RAY_DATA_LOG_LEVEL": "CRITICAL", "RAY_BACKEND_LOG_LEVEL": "fatal"}
 # This one, whatever its name says, has Ray bind to loopback. Otherwise it opens its ports to the
 # network, and finds its own address by the route to a public name server.
@@ -46,7 +48,7 @@ def check_address(address: str) -> None:
 def connected(address: str, cpus: int) -> Iterator[str]:
     """Gives the cluster's address. `cpus` is the size of one that is started here."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_with_variables(_environment(address)))
+        stack.enter_context(environment_for(address))
         import ray
 
         quietly = {"logging_level": logging.CRITICAL, "log_to_driver": False}
@@ -70,7 +72,7 @@ def connected(address: str, cpus: int) -> Iterator[str]:
 
 
 def _environment(address: str) -> dict[str, str]:
-    always = _UNCOUNTED | {name: os.environ.get(name, level) for name, level in _QUIET.items()}
+    always = _ALWAYS | {name: os.environ.get(name, level) for name, level in _QUIET.items()}
     if address != LOCAL:
         return always
     # With a token of its own, no other user can join, and nothing is left in the home folder.
@@ -80,7 +82,9 @@ def _environment(address: str) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _with_variables(variables: Mapping[str, str]) -> Iterator[None]:
+def environment_for(address: str) -> Iterator[None]:
+    """It must begin before any of the user's code runs, which may import Ray for its own ends."""
+    variables = _environment(address)
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

@@ -3,11 +3,10 @@
 import dataclasses
 import json
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
@@ -18,6 +17,9 @@ from dunnock.files import opened
 from dunnock.model import Model
 from dunnock.options import FIELDS
 from dunnock.tools.batch.asking import Asking
+
+if TYPE_CHECKING:
+    from dunnock.backends.torch import Device
 
 _PIECE_BYTES = 1 << 20
 _NOT_OF_THE_TEXT = ("seed", "draft", "draft_tokens")  # the seed is recorded by itself
@@ -71,9 +73,15 @@ def identity_of(asking: Asking, input_digest: str) -> Identity:
         "prompt or template": _digest(prompts),
         "options": _digest([options, asking.show, asking.cuts_prompts]),
     }
-    how = re.sub(r", \d+ threads?", "", model._how)
-    arithmetic = f"Dunnock {dunnock.__version__}, {how}"
+    where = device_of(model) or model._speaker.isa.name
+    arithmetic = f"Dunnock {dunnock.__version__}, {model.backend} on {where}"
     return Identity(parts, arithmetic, model.backend == "native", _probe(model))
+
+
+def device_of(model: Model) -> "Device | None":
+    """Where PyTorch was asked to run it."""
+    backend = model._speaker.scheduler.backend
+    return getattr(backend, "_device" if model.backend == "module" else "device", None)
 
 
 def file_digest(path: Path) -> str:

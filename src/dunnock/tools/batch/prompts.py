@@ -70,9 +70,16 @@ def prompts_of(table: Table, prompt: str | None, template: str | None) -> Prompt
         return Prompts(None, around)
     if prompt is not None:
         return Prompts(_pattern(table, prompt, "--prompt"), around)
-    example = next(filter(None, reversed(table.columns)), "name")
-    advice = f"To use other columns, name them, as in --prompt {shown(f'{{{example}}}')}."
+    example = shown(f"{{{_likeliest_prompt(table)}}}")
+    advice = f"To use other columns, name them, as in --prompt {example}."
     return Prompts(Pattern(("", ""), (find_column(table, _PROMPT, advice),)), around)
+
+
+def _likeliest_prompt(table: Table) -> str:
+    """The first column whose first cell has several words, or else the last."""
+    first = next(iter(table)).values
+    names = [name for name in table.columns if folded(name) not in ("", "answer")] or ["name"]
+    return next((name for name in names if " " in as_text(first.get(name)).strip()), names[-1])
 
 
 def _pattern(table: Table, text: str, flag: str) -> Pattern:

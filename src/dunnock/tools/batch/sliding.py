@@ -1,21 +1,17 @@
 """Answers in the rows' order, from a running batch that is kept full."""
 
-import itertools
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from typing import NamedTuple
 
 from dunnock.decoding.request import Request, submit
-from dunnock.decoding.speaker import Task
 from dunnock.engine import MOST_SEQUENCES
-from dunnock.errors import DunnockError
+from dunnock.errors import DunnockError, MemoryShortageError
 from dunnock.options import SEEDS
 from dunnock.tools.batch.asking import ERROR, Answer, Asking
 
 # A place that one step frees is taken in the next, by a request that is already waiting.
 _IN_FLIGHT = 2 * MOST_SEQUENCES
 _MOST_AHEAD = 4096  # rows past the oldest unanswered one, whose answers wait in memory
-_PREPARED_TOGETHER = 64
-_NO_MEMORY = "There is not enough memory"  # the scheduler's words
 
 
 class Question(NamedTuple):
@@ -29,7 +25,7 @@ def answers_to(
     questions: Iterable[Question], asking: Asking, seed: int
 ) -> Generator[Answer, None, None]:
     """Row i is drawn with `seed + i`. Closing the generator cancels what is running."""
-    coming = enumerate(_prepared(iter(questions), asking))
+    coming = enumerate(questions)
     running: dict[Request, tuple[int, Question]] = {}
     ready: dict[int, Answer] = {}
     due, has_more = 0, True
@@ -39,11 +35,11 @@ def answers_to(
                 if (item := next(coming, None)) is None:
                     has_more = False
                     break
-                turn, (question, task) = item
+                turn, question = item
                 try:
-                    if isinstance(task, str):
-                        raise DunnockError(task)
-                    request = asking.request(task, (seed + question.row) % SEEDS)
+                    if question.fault:
+                        raise DunnockError(question.fault)
+                    request = asking.request(question.cells, (seed + question.row) % SEEDS)
                     running[submit(request)] = turn, question
                 except DunnockError as error:
                     ready[turn] = _failure(question, error, asking)
@@ -68,29 +64,8 @@ def _next_done(running: Iterable[Request], asking: Asking) -> list[Request]:
 
 
 def _failure(question: Question, error: DunnockError, asking: Asking) -> Answer:
-    if str(error).startswith(_NO_MEMORY):
+    if isinstance(error, MemoryShortageError):
         raise error  # no fault of this row, which another run may well answer
     # The output must not depend on where a machine keeps its tokenizer.
     cause = str(error).replace(f" ({asking.model.tokenizer.source})", "")
     return {ERROR: f"{question.place}: {cause}"}
-
-
-def _prepared(
-    questions: Iterator[Question], asking: Asking
-) -> Iterator[tuple[Question, Task | str]]:
-    """Each with its task, or else its fault."""
-    while group := list(itertools.islice(questions, _PREPARED_TOGETHER)):
-        sound = [each.cells for each in group if each.fault is None]
-        try:
-            tasks: Iterator[Task | str] = iter(asking.tasks(sound))
-        except DunnockError:
-            tasks = (_alone(cells, asking) for cells in sound)
-        for question in group:
-            yield question, question.fault or next(tasks)
-
-
-def _alone(cells: list[str], asking: Asking) -> Task | str:
-    try:
-        return asking.tasks([cells])[0]
-    except DunnockError as error:
-        return str(error)

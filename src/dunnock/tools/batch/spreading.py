@@ -25,6 +25,7 @@ from dunnock.tools.batch.sliding import Question
 _LARGEST_BLOCK, _BLOCKS_TO_SHARE = 256, 4  # rows; and a small job's blocks for each worker
 # A dataset is held whole in Ray's object store, so a large input becomes several in turn.
 _BLOCKS_PER_WORKER, _DATASET_CHARACTERS = 256, 128 << 20
+_MOST_TRIES = 4  # of one block
 _PASSED_ON = ("NANOCHAT_BASE_DIR",)
 
 
@@ -33,6 +34,7 @@ class Spreading:
     address: str
     workers: int | None
     threads: int  # of each
+    gpus: int  # of each: 0 or 1
     ask: Callable[[], Asking]  # loads the model; it is pickled for each worker
     identity: Identity
 
@@ -58,17 +60,13 @@ class Spreading:
                     "same command goes on from there, with or without --ray."
                 ) from error
 
-    @property
-    def _gpus(self) -> int:
-        return int("on cuda" in self.identity.arithmetic)
-
     def _sizes(self, resources: dict[str, float], count: int) -> tuple[int, int]:
         """How many workers the cluster has room for now, and how many to ask for."""
         room = int(resources.get("CPU", 0)) // self.threads
-        if self._gpus:
+        if self.gpus:
             room = min(room, int(resources.get("GPU", 0)))
         if self.workers is None and not room:
-            needs = f"{self.threads} CPU{'s' * (self.threads > 1)}{' and a GPU' * self._gpus}"
+            needs = f"{self.threads} CPU{'s' * (self.threads > 1)}{' and a GPU' * self.gpus}"
             raise DunnockError(
                 f"The Ray cluster has no room for a worker, which needs {needs}. Lower --threads, "
                 "or give --workers to wait for the cluster to grow."
@@ -85,7 +83,7 @@ class Spreading:
 
         environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         environment["DUNNOCK_ISA"] = chosen_isa().name
-        orders = Orders(self.ask, self.identity, seed, os.getcwd(), environment)
+        orders = Orders(self.ask, self.identity, seed, os.getcwd(), environment, _MOST_TRIES)
         tries = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Tries).remote()
         pool = ray.data.ActorPoolStrategy(min_size=max(min(room, workers), 1), max_size=workers)
         return dataset.map_batches(
@@ -95,7 +93,7 @@ class Spreading:
             batch_format="pyarrow",
             compute=pool,
             num_cpus=self.threads,
-            num_gpus=self._gpus,
+            num_gpus=self.gpus,
         )
 
 

@@ -18,8 +18,6 @@ from dunnock.tools.batch.identity import Identity, identity_of
 from dunnock.tools.batch.repeats import each_note_once
 from dunnock.tools.batch.sliding import Question, answers_to
 
-MOST_TRIES = 4
-
 
 @dataclass(frozen=True)
 class Orders:
@@ -28,6 +26,7 @@ class Orders:
     seed: int
     folder: str  # the command's, from which its paths start
     environment: dict[str, str]
+    most_tries: int
 
 
 class Tries:
@@ -73,9 +72,9 @@ class Worker:
         return {"block": block, "reply": json.dumps(reply)}
 
     def _answers(self, block: int, questions: list[Question]) -> list[Answer]:
-        if ray.get(self._tries.another.remote(block)) > MOST_TRIES:
+        if ray.get(self._tries.another.remote(block)) > (most := self._orders.most_tries):
             raise DunnockError(
-                f"{MOST_TRIES} workers in turn died on the block of rows that starts at "
+                f"{most} workers in turn died on the block of rows that starts at "
                 f"{questions[0].place.lower()}. If memory is short, lower --workers or --cache-mb. "
                 "The same command goes on from the answers so far, with or without --ray."
             )

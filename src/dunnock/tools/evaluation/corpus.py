@@ -10,6 +10,7 @@ from pathlib import Path
 from dunnock.errors import DunnockError
 from dunnock.files import opened, refuse_lfs_pointer
 from dunnock.notices import Progress
+from dunnock.tools.rows.reading import check_rereadable
 
 _PART_CHARACTERS = 1 << 16
 
@@ -28,10 +29,7 @@ class Corpus:
 
 def open_corpus(path: Path) -> Corpus:
     """Reads the file through once, so that a fault near its end costs no hours of scoring."""
-    if not os.path.isfile(path):
-        kind = "a folder" if os.path.isdir(path) else "a pipe or a device, which is read only once"
-        problem = f"{path} is {kind}" if os.path.exists(path) else f"There is no file {path}"
-        raise DunnockError(f"{problem}. Name a file of text.")
+    check_rereadable(path)
     size, line = 0, 1
     first_lines: dict[str, int] = {}
     with Progress("Reading the text", os.path.getsize(path)) as progress:

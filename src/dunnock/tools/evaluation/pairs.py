@@ -13,8 +13,7 @@ from dunnock.notices import Progress, notice
 from dunnock.tools.batch.asking import ANSWER, ERROR, FINISH_REASON, Asking
 from dunnock.tools.batch.prompts import Prompts, prompts_of
 from dunnock.tools.batch.sliding import Question, answers_to
-from dunnock.tools.rows import Format, Row, Table, as_text, find_column, read_rows
-from dunnock.tools.rows.table import _EXTENSIONS
+from dunnock.tools.rows import Row, Table, as_text, find_column, read_rows
 
 
 @dataclass(frozen=True)
@@ -55,11 +54,6 @@ class Pairs:
 
 def _compared(text: str) -> str:
     return text.replace("\r\n", "\n").strip()
-
-
-def holds_rows(path: Path) -> bool:
-    """By its extension."""
-    return _EXTENSIONS.get(path.suffix.lower(), Format.TEXT) is not Format.TEXT
 
 
 def open_pairs(path: Path, prompt: str | None, template: str | None, column: str | None) -> Pairs:

@@ -10,6 +10,7 @@ from dunnock.tools.rows.table import (
     find_column,
     folded,
     format_of,
+    has_columns,
 )
 from dunnock.tools.rows.writing import Added, write_rows
 
@@ -23,6 +24,7 @@ __all__ = [
     "find_column",
     "folded",
     "format_of",
+    "has_columns",
     "read_rows",
     "write_rows",
 ]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dunnock.errors import DunnockError, shown
+from dunnock.notices import notice
 from dunnock.tools.rows.lines import LONGEST_ROW, legible, line_fault, numbered_lines
 from dunnock.tools.rows.table import Format, Row, Table
 
@@ -18,8 +19,8 @@ _UNDIVIDED = "\x00"  # the delimiter of a file with one column, whose commas are
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)  # Excel's
 _SAMPLE = 50  # records
 _BAD_QUOTE = (
-    "A cell starts with a quote that is not closed at its end. Put the whole cell in quotes, "
-    "and double those within it."
+    "A cell starts with a quote that is not closed at its very end. Put the whole cell in quotes, "
+    "with not even a space after them, and double those within it."
 )
 
 
@@ -45,15 +46,29 @@ def read_delimited(path: Path, form: Format) -> Table:
     if header.fault:
         raise DunnockError(f"{path}, line {header.number}, names the columns. {header.fault}")
     names = [cell.strip() for cell in header.cells]
+    named = max(place for place, name in enumerate(names, 1) if name)
     count, empty = 0, {place for place, name in enumerate(names) if not name}
-    for record in records:
+    short, is_grid = 0, True  # `short` is the line of the first row that ends early
+    for number, cells, fault in records:
         count += 1
-        empty -= {place for place in empty if "".join(record.cells[place : place + 1]).strip()}
+        empty -= {place for place in empty if "".join(cells[place : place + 1]).strip()}
+        if not fault:
+            short = short or number * (len(cells) < named)
+            is_grid &= len(cells) == len(names) and not any(c[:1] == " " for c in cells[named:])
+    if not is_grid:
+        # A spreadsheet may have a last column with no name. In a file that was typed, the header
+        # has a delimiter too many, and what falls under it was cut from the cell before.
+        empty.update(range(named, len(names)))
     places = _places(path, names, empty)
+    if short:
+        notice(
+            f"{path} has rows with fewer cells than its header, first at line {short}. It is their "
+            "last columns that are taken to be missing."
+        )
 
     def read() -> Iterator[Row]:
         for record in itertools.islice(_records(path, dialect), 1, None):
-            yield _row(record, places)
+            yield _row(record, places, header.cells)
 
     return Table(path, form, tuple(places), count, read)
 
@@ -69,17 +84,16 @@ def _places(path: Path, names: list[str], empty: set[int]) -> dict[str, int]:
     return places
 
 
-def _row(record: _Record, places: dict[str, int]) -> Row:
+def _row(record: _Record, places: dict[str, int], header: list[str]) -> Row:
     number, cells, fault = record
     width = next(reversed(places.values())) + 1
-    if not fault and (len(cells) < width or "".join(cells[width:]).strip()):
-        advice = (
-            "Add the rest" if len(cells) < width else "Quote any cell that has the delimiter in it"
-        )
+    if not fault and "".join(cells[width:]).strip():
         fault = (
-            f"It has {len(cells)} cell{'s' * (len(cells) != 1)}, and the header has {width}. "
-            f"{advice}."
+            f"It has {len(cells)} cells, and the header names {width}. Quote any cell that has the "
+            "delimiter in it."
         )
+    elif len(places) > 1 and cells == header:
+        fault = "It repeats the header, as where two files were joined. Delete it."
     return Row(number, {name: cells[at] for name, at in places.items() if at < len(cells)}, fault)
 
 
@@ -113,7 +127,20 @@ def _dialect_of(path: Path, form: Format) -> _Dialect:
     if form is Format.TSV and any(each.fault == _BAD_QUOTE for each in _records(path, chosen)):
         # Spreadsheets quote their TSV. Most programs do not, and then a quote is only text.
         return _Dialect(chosen.delimiter, chosen.spaced, quoted=False)
+    if not chosen.spaced and chosen.delimiter != "\t":
+        return _Dialect(chosen.delimiter, _has_spaced_quotes(path, chosen.delimiter))
     return chosen
+
+
+def _has_spaced_quotes(path: Path, delimiter: str) -> bool:
+    """As in `1, "a, b"`, which no spreadsheet writes, and people type under any header."""
+    if not any(f'{delimiter} "' in line for _, line in numbered_lines(path)):
+        return False
+    plain, spaced = (_records(path, _Dialect(delimiter, spaced)) for spaced in (False, True))
+    for one, other in zip(plain, spaced, strict=False):
+        if [cell.lstrip() for cell in one.cells] != [cell.lstrip() for cell in other.cells]:
+            return not other.fault  # in `1, "No," she said` the quotes are text
+    return False
 
 
 def _sample(path: Path, dialect: _Dialect) -> list[_Record]:

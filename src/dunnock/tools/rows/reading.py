@@ -12,17 +12,21 @@ from dunnock.tools.rows.table import Format, Table, format_of
 _START_BYTES, _STRAY_NULS = 64, 2
 
 
+def check_rereadable(path: Path) -> None:
+    if not os.path.exists(path):
+        raise DunnockError(f"There is no file {path}.")
+    if not os.path.isfile(path):
+        kind = "a folder" if os.path.isdir(path) else "a pipe or a device, which is read only once"
+        raise DunnockError(f"{path} is {kind}. Name a file.")
+
+
 def read_rows(path: str | os.PathLike[str]) -> Table:
     """Reads the file through once, to count its rows and find its columns.
 
     A fault of the whole file is an error. A fault of one row is in that row.
     """
     path = Path(os.path.expanduser(path))
-    if not os.path.exists(path):
-        raise DunnockError(f"There is no file {path}.")
-    if not os.path.isfile(path):
-        kind = "a folder" if os.path.isdir(path) else "a pipe or a device, which is read only once"
-        raise DunnockError(f"{path} is {kind}. Name a file.")
+    check_rereadable(path)
     form = format_of(path)
     with opened(path) as file:
         start = file.read(_START_BYTES)

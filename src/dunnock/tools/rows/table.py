@@ -32,6 +32,11 @@ _EXTENSIONS = {
 }
 
 
+def has_columns(path: Path) -> bool:
+    """By its extension."""
+    return _EXTENSIONS.get(path.suffix.lower(), Format.TEXT) is not Format.TEXT
+
+
 def format_of(path: Path) -> Format:
     """By its extension. It is an error if the library for it is missing."""
     if (found := _EXTENSIONS.get(path.suffix.lower())) is None:
