@@ -87,7 +87,9 @@ def _contest(
 def drafts(entrants: Entrants) -> Row:
     large, model = dunnock.load(_LARGE, threads=entrants.threads), entrants.model(STORED)
     length = {"max_tokens": entrants.tokens}
+    heads = [entrants.head] if entrants.head else []
     for work, drafted, draft, prompts, targets in [
+        *(("A head, SmolLM2-135M", model, head, _QUESTIONS, (1.4, 1.2)) for head in heads),
         ("`lookup`, quoting the prompt", model, "lookup", _QUOTING, (2, 2)),
         ("`lookup`, open questions", model, "lookup", _QUESTIONS, (None, None)),
         ("`self`, SmolLM2-360M", large, "self", _QUESTIONS, (1.4, 1.25)),
@@ -99,6 +101,7 @@ def drafts(entrants: Entrants) -> Row:
             )
     # Last, so that each drafter begins with the confidence that good text gave it.
     for work, drafted, draft, options in [
+        *(("A head", model, head, {"processors": _scrambled}) for head in heads),
         ("`lookup`", model, "lookup", {"no_repeat_ngram": 2}),
         ("`self`", large, "self", {"processors": _scrambled}),
         ("SmolLM2-135M for 360M", large, _SMALL, {"processors": _scrambled}),

@@ -68,6 +68,7 @@ class Entrants:
     peers: Collection[str]
     text: Path | None
     stream_mixer: Path | None
+    head: Path | None
     cleanup: contextlib.ExitStack
     versions: dict[str, str] = field(default_factory=dict)  # of the peers that have been used
     _models: dict[Width, dunnock.Model] = field(default_factory=dict)

@@ -113,6 +113,7 @@ def _arguments() -> argparse.Namespace:
     add("--rounds", type=_count, default=5)
     add("--tokens", type=_count, default=128, help="that the published model decodes")
     add("--text", type=_existing, metavar="FILE", help="on which to measure the divergence")
+    add("--head", type=_existing, metavar="FILE", help="a draft head for SmolLM2-135M, for drafts")
     add(
         "--stream-mixer",
         type=_existing,
@@ -137,6 +138,7 @@ def _measure(arguments: argparse.Namespace) -> Results:
             peers=arguments.peers,
             text=arguments.text,
             stream_mixer=arguments.stream_mixer,
+            head=arguments.head,
             cleanup=cleanup,
         )
         for row in filter(chosen.__contains__, _ROWS):

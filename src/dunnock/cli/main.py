@@ -1,7 +1,6 @@
 """The entry point: choose a command, and turn its failures into messages and exit statuses."""
 
 import argparse
-import importlib.util
 import logging
 import os
 import sys
@@ -9,22 +8,23 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import dunnock
+from dunnock.cli import batch, bench, chat, check, eval, inspect, pack, run, serve, train_draft
 from dunnock.cli.option_flags import with_values_attached
 from dunnock.cli.terminal import report, show_notices
 from dunnock.errors import DunnockError
 
-_COMMANDS = (
-    "run",
-    "chat",
-    "serve",
-    "batch",
-    "eval",
-    "inspect",
-    "check",
-    "pack",
-    "train-draft",
-    "bench",
-)
+_COMMANDS = {
+    "run": run,
+    "chat": chat,
+    "serve": serve,
+    "batch": batch,
+    "eval": eval,
+    "inspect": inspect,
+    "check": check,
+    "pack": pack,
+    "train-draft": train_draft,
+    "bench": bench,
+}
 _USER_ERROR, _INTERRUPTED = 2, 130
 
 
@@ -37,10 +37,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="dunnock", description=dunnock.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"dunnock {dunnock.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in _COMMANDS:
-        if not importlib.util.find_spec(path := f"dunnock.cli.{name.replace('-', '_')}"):
-            continue
-        module = importlib.import_module(path)
+    for name, module in _COMMANDS.items():
         summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)
