@@ -1,10 +1,12 @@
 """Training a draft head: that it learns, and that no interruption or mistake loses work."""
 
+import dataclasses
 import itertools
 import json
 import os
 import re
 import time
+from pathlib import Path
 
 import filelock
 import numpy as np
@@ -13,10 +15,11 @@ import safetensors
 import torch
 
 import dunnock
-from dunnock import DunnockError
+from dunnock import DunnockError, plan
+from dunnock.cli import train_draft
 from dunnock.loading.runtime import checked_runtime
 from dunnock.store import open_head
-from dunnock.tools.draft_training import learning, run, scripts, tables, writing
+from dunnock.tools.draft_training import learning, measuring, run, scripts, tables, writing
 from support import own_model
 from support.commands import dunnock_command, started
 from support.drafting import counts, found_in, save_blurred, train_head
@@ -32,7 +35,7 @@ def ledger_of(folder):
         return json.loads(file.metadata()["ledger"])
 
 
-def interrupt(found, path, at, text=()):
+def interrupt(found, path, at, text=None):
     """A run of 200 ticks, which Ctrl-C ends at that one."""
     ticks = itertools.count()
 
@@ -60,11 +63,11 @@ def test_it_learns_and_its_score_holds_in_decoding(sure, sure_folder, tmp_path, 
 
 
 def test_a_transcript_holds_the_models_states_and_odds(tiny_folder, tiny_reference):
-    found, text = found_in(tiny_folder), list(b"The quick brown fox. " * 10)
+    found, text = found_in(tiny_folder), "The quick brown fox. " * 10
     speaker = run._writer(found, checked_runtime("native", threads=1))
     writer = writing.Writer(speaker, scripts.Scripts(found.identity, text), 0)
     transcripts = [each for _ in range(4) for each in writer.write()] + writer.so_far()
-    assert text[:160] in [each.ids[:-1] for each in transcripts]
+    assert list(text[:160].encode()) in [each.ids[:-1] for each in transcripts]
     for ids, features, likeliest, gaps in transcripts[::9]:
         with torch.no_grad():
             states = tiny_reference.model(torch.tensor([ids[:-1]])).last_hidden_state
@@ -73,6 +76,45 @@ def test_a_transcript_holds_the_models_states_and_odds(tiny_folder, tiny_referen
         best = -np.sort(-logits)[:, : writing.LIKELIEST]
         np.testing.assert_allclose(gaps, best[:, :1] - best, atol=1e-3)
         np.testing.assert_allclose(np.take_along_axis(logits, likeliest, 1), best, atol=1e-3)
+
+
+def test_a_long_text_is_tokenised_as_it_is_needed_and_its_end_is_kept_apart(tiny_folder):
+    identity, lengths = found_in(tiny_folder).identity, []
+    encode = identity.tokenizer.encode
+    identity.tokenizer.encode = lambda text: lengths.append(len(text)) or encode(text)
+    texts = scripts.Scripts(identity, "ab" * 750_000 + "z" * 100_000)
+    last = len(texts.pieces)
+    for number in [*range(50), *range(last - 50, last + 50)]:
+        assert {*texts[number].prompt, *texts[number].turns[0].given} == set(b"ab")
+    assert {*texts[scripts.UNSEEN].prompt} == set(b"z")
+    assert sum(lengths) < 100_000
+
+
+def test_a_model_whose_logits_come_from_two_layers_is_refused_at_once(tiny_folder, tmp_path):
+    found, half = found_in(tiny_folder), plan.Floats((np.ones((128, 4), "f"),))
+    x = plan.lookup(plan.Floats((np.ones((256, 4), "f"),)), plan.token())
+    logits = plan.Value(plan.ops.Concat(), (plan.head(x, half), plan.head(x * x, half)), (256,))
+    with pytest.raises(DunnockError, match="no one output layer"):
+        train_head(
+            dataclasses.replace(found, body=plan.Plan({"logits": logits})), tmp_path / "h", 6
+        )
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("acceptance", "gain", "verdict"),
+    [
+        (0.6, (1.5, 90, 50), "--draft ./head\n"),
+        (0.6, (1.02, 90, 50), "too quick"),
+        (0.6, (None, 0, 0), "too quick"),
+        (0.1, (1.5, 4, 0), "more --minutes"),
+    ],
+)
+def test_only_a_real_gain_is_recommended(tmp_path, monkeypatch, acceptance, gain, verdict):
+    monkeypatch.chdir(tmp_path)
+    Path("head").touch()
+    trained = run.Trained(learning.Acceptance(acceptance, acceptance), *[measuring.Gain(*gain)] * 2)
+    assert verdict in train_draft._summary(trained, Path("head"))
 
 
 def test_it_starts_from_the_models_own_tables(tiny_folder, tiny_reference):
@@ -123,7 +165,7 @@ def test_the_work_of_another_run_is_left_alone(tiny_folder, tmp_path):
     with pytest.raises(DunnockError, match=re.escape(found.identity.info.file)):
         train_head(other, head, 6)
     with pytest.raises(DunnockError, match="another --text"):
-        train_head(found, head, 6, list(b"some text"))
+        train_head(found, head, 6, "some text " * 9)
     with filelock.FileLock(work / "lock"), pytest.raises(DunnockError, match="Another run"):
         train_head(found, head, 6)
     assert {each: each.read_bytes() for each in before} == before
@@ -166,7 +208,7 @@ def test_the_command_survives_a_kill_and_trains_for_a_captured_model(tmp_path):
     assert (status, "Resuming" in errors, "Held-out acceptance" in errors) == (0, True, True), (
         errors
     )
-    assert len(re.findall(r"^(greedy|sampled) +[\d.]+% +[\d.]+x", output, re.MULTILINE)) == 2
+    assert len(re.findall(r"^(greedy|sampled) +[\d.]+% +([\d.]+x|-)", output, re.MULTILINE)) == 2
     assert (open_head(head).model, work.exists()) == ("net.pt", False)
 
     running = "run", *model, "-p", "To be", "--seed", 1, "-n", 60

@@ -41,7 +41,7 @@ def found_in(folder, **settings):
     return find(source, locate_weights(source), checked_runtime("native", threads=1))
 
 
-def train_head(found, path, ticks, text=()):
+def train_head(found, path, ticks, text=None):
     """Its clock ticks when it is read, so the run does not depend on the machine's speed."""
     from dunnock.tools.draft_training import run, scripts
 

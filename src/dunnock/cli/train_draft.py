@@ -5,14 +5,19 @@ import importlib.util
 import os
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dunnock.cli.model_flags import add_model_flags, chosen_settings, chosen_source
 from dunnock.cli.terminal import Output
 from dunnock.errors import DunnockError
 from dunnock.files import read_text
-from dunnock.options import Number, checked
+from dunnock.options import DRAFTERS, Number, checked
 
-_MOST_MINUTES = 7 * 24 * 60
+if TYPE_CHECKING:
+    from dunnock.tools.draft_training.run import Trained
+
+_MOST_MINUTES, _MOST_TEXT_MB = 7 * 24 * 60, 256
+_CLEAR_GAIN, _USEFUL_ACCEPTANCE = 1.05, 0.4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,9 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     minutes = checked("--minutes", Number(0, _MOST_MINUTES, above_least=True), arguments.minutes)
-    text = None
-    if arguments.text is not None:
-        text = read_text(Path(os.path.expanduser(arguments.text))).replace("\r\n", "\n")
+    text = None if arguments.text is None else _text_of(arguments.text)
     if importlib.util.find_spec("torch") is None:
         raise DunnockError("Training needs PyTorch. Run `pip install 'dunnock[torch]'`.")
     from dunnock.tools.draft_training.run import checked_runtime, checked_source, train_draft
@@ -56,17 +59,32 @@ def execute(arguments: argparse.Namespace) -> int:
     names = ("backend", "threads", "bits", "cache_mb", "device", "dtype")
     runtime = checked_runtime(*(getattr(arguments, name) for name in names))
     path = Path(os.path.expanduser(arguments.output))
-    trained = train_draft(source, runtime, path, minutes, text)
+    Output().write(_summary(train_draft(source, runtime, path, minutes, text), path))
+    return 0
 
+
+def _text_of(name: str) -> str:
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path) and path.stat().st_size > _MOST_TEXT_MB << 20:
+        raise DunnockError(
+            f"{path} is over {_MOST_TEXT_MB} MB, far more than a head can use. Name a part of it."
+        )
+    return read_text(path).replace("\r\n", "\n")
+
+
+def _summary(trained: "Trained", path: Path) -> str:
+    gains = {"greedy": trained.greedy, "sampled": trained.sampled}
     lines = [f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB)"]
     lines.append(f"{'':<8}{'held-out acceptance':>21}{'speed-up':>10}{'accepted of drafted':>22}")
-    for manner, acceptance in trained.acceptance._asdict().items():
-        gain = getattr(trained, manner)
+    for (manner, gain), acceptance in zip(gains.items(), trained.acceptance, strict=True):
+        speed_up = "-" if gain.speed_up is None else f"{gain.speed_up:.2f}x"
         counts = f"{gain.accepted:,} of {gain.drafted:,}"
-        lines.append(f"{manner:<8}{acceptance:>21.1%}{gain.speed_up:>9.2f}x{counts:>22}")
-    if max(trained.greedy.speed_up, trained.sampled.speed_up) > 1:
-        lines.append(f"Use it with --draft {shlex.quote(str(path))}")
+        lines.append(f"{manner:<8}{acceptance:>21.1%}{speed_up:>10}{counts:>22}")
+    if any(gain.accepted and (gain.speed_up or 0) > _CLEAR_GAIN for gain in gains.values()):
+        name = f"./{path}" if str(path) in DRAFTERS else str(path)
+        lines.append(f"Use it with --draft {shlex.quote(name)}")
+    elif max(trained.acceptance) < _USEFUL_ACCEPTANCE:
+        lines.append("It gains nothing yet, as it is too often wrong. Give it more --minutes.")
     else:
         lines.append("Here it gains nothing: the model's own steps are too quick for a draft.")
-    Output().write("\n".join(lines) + "\n")
-    return 0
+    return "\n".join(lines) + "\n"

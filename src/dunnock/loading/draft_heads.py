@@ -65,6 +65,6 @@ def check_has_features(identity: Identity, body: object) -> Plan:
             f"{problem} runs on the module back end, which does not show it. Use a model that is "
             "captured; `dunnock check` says whether one is."
         )
-    if body.scorer is None:
-        raise DunnockError(f'{problem} has no output layer to find it by. Use draft="lookup".')
+    if body.scorer is None or body.scorer.size < identity.rows:
+        raise DunnockError(f'{problem} has no one output layer to find it by. Use draft="lookup".')
     return body

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dunnock.checkpoints import Tensor
+from dunnock.dtypes import to_float32
 from dunnock.plan import Floats, Matrix, Plan, ops
 
 
@@ -23,6 +24,8 @@ def fingerprint(plan: Plan) -> str:
             arrays.append(op.gain)
         if isinstance(op, ops.Norm | ops.Linear):
             arrays.append(op.bias)
+        if isinstance(op, ops.Experts):
+            arrays.append(op.biases)
     contents = sorted({each.tobytes() for each in arrays if each is not None})
     return hashlib.blake2b(b"".join(contents), digest_size=8).hexdigest()
 
@@ -31,7 +34,7 @@ def _middle_rows(matrix: Matrix) -> Iterator[NDArray[Any]]:
     if isinstance(matrix, Floats):
         for part in matrix.parts:
             rows = (isinstance(part, Tensor) and part.transpose_of) or part
-            yield rows[rows.shape[0] // 2 : rows.shape[0] // 2 + 1]
+            yield to_float32(rows[rows.shape[0] // 2 : rows.shape[0] // 2 + 1])
     else:
         row = matrix.read(matrix.shape[0] // 2, matrix.shape[0] // 2 + 1)
         yield row if isinstance(row, np.ndarray) else row[0]

@@ -16,10 +16,11 @@ from dunnock.tools.draft_training.network import WINDOW, Batch, Network
 
 FEWEST_ROWS = 12 * (WINDOW + 1)
 
-_VOCABULARY = 8192
-_DEPTH, _DEEPER_WEIGHT = 2, 0.7  # forecasts in a chain, and what each counts beside the last
+_VOCABULARY = 4096
+# Chains of two cost twice as much, and teach little until the first forecast is good.
+_CHAINS_FROM, _SECOND_WEIGHT = 0.7, 0.7
 _RUNS, _FEWEST_RUNS, _FEWEST_STEPS_A_PASS = 32, 4, 64  # a little text is taken in smaller steps
-_RATE_BY_WIDTH, _VECTOR_RATE, _WARM_UP_STEPS, _COOLING_SHARE = 1.75, 3e-3, 10, 0.6
+_RATE_BY_WIDTH, _VECTOR_RATE, _WARM_UP_STEPS, _COOLING_SHARE = 2.6, 3e-3, 10, 0.6
 _HELD_OUT_RUNS, _HELD_OUT_SHARE = 128, 8
 _COUNTED_RUNS, _SAMPLED_RUNS = 8192, 256  # to choose the vocabulary by, and for the moments
 _USUAL_TEMPERATURE = 0.8
@@ -65,8 +66,8 @@ class Learner:
         order = np.random.default_rng(epoch).permutation(self._starts)
         batch = self._batch(order[index * runs :][:runs])
         with self._casting():
-            forecasts = self.network(batch, _DEPTH)
-        losses = [_DEEPER_WEIGHT**n * self.network.loss(f, batch) for n, f in enumerate(forecasts)]
+            forecasts = self.network(batch, 1 + (progress > _CHAINS_FROM))
+        losses = [_SECOND_WEIGHT**n * self.network.loss(f, batch) for n, f in enumerate(forecasts)]
         self.network.zero_grad()
         torch.stack(losses).sum().backward()
         self.steps += 1

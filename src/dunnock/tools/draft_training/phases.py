@@ -50,8 +50,10 @@ def write(shop: Workshop, speaker: Speaker, scripts: Scripts, seconds: float, cl
         shop.save({})
 
     with contextlib.closing(writer), Progress("Writing text", seconds) as progress:
-        while corpus.length < FEWEST_ROWS or (watch() < seconds and corpus.bytes < most_bytes):
-            if corpus.length < FEWEST_ROWS and writer.next_script > _MOST_SCRIPTS_IN_VAIN:
+        while (is_scant := corpus.length + writer.waiting < FEWEST_ROWS) or (
+            watch() < seconds and corpus.bytes < most_bytes
+        ):
+            if is_scant and writer.next_script > _MOST_SCRIPTS_IN_VAIN:
                 raise DunnockError(
                     "The model ends every text at once, so there is nothing to learn from. Give "
                     "it some with --text."

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import os
 import time
 from collections.abc import Iterator
@@ -23,7 +22,7 @@ from dunnock.loading.running import new_speaker
 from dunnock.loading.runtime import Runtime
 from dunnock.loading.source import Source
 from dunnock.model import Model
-from dunnock.notices import logger
+from dunnock.notices import logger, notice
 from dunnock.plan import Plan
 from dunnock.plan.passes import with_features
 from dunnock.store import DraftHead, open_head, save_head
@@ -51,7 +50,7 @@ def train_draft(
 ) -> Trained:
     found = find(source, locate_weights(source), runtime)
     measuring_seconds = min(60 * minutes * _MEASURING_SHARE, _MOST_MEASURING_SECONDS)
-    scripts = Scripts(found.identity, _ids_of(text, found.identity))
+    scripts = Scripts(found.identity, text)
     seconds = 60 * minutes - measuring_seconds
     with trained(found, runtime, scripts, output, seconds, time.monotonic) as acceptance:
         model = Model(started(found, runtime, source.code))
@@ -76,48 +75,45 @@ def trained(
         raise DunnockError(f"A context of {identity.info.context} leaves no room for a draft.")
     _check_output(path, identity)
     name, folder = os.path.basename(identity.info.file), path.with_name(f"{path.name}.work")
-    text = hashlib.blake2b(repr(scripts.text).encode(), digest_size=8).hexdigest()
+    if os.path.exists(path):
+        notice(f"{path} will be replaced when this run ends. To keep it, name another with -o.")
+    text = scripts.pieces.digest if scripts.pieces else ""
     fresh = workshop.Ledger(identity.info.file, identity.fingerprint, text)
     try:
         with workshop.opened(folder, fresh, plan.scorer.operands[0].size) as shop:
             ledger = shop.ledger
             if spent := ledger.writing_seconds + ledger.training_seconds:
                 logger.info("Resuming from %s, after %.1f minutes", folder, spent / 60)
-            if not ledger.steps:
+            if ledger.steps:
+                logger.info("Its text is written, so whatever time is left goes to training")
+            else:
                 writer = _writer(found, runtime)
                 phases.write(shop, writer, scripts, seconds * _WRITING_SHARE, clock)
                 del writer
             logger.info("There are %s tokens to learn from", f"{shop.corpus.length:,}")
             with _threads(runtime.threads):
                 place = runtime.device.place if runtime.device else torch.device("cpu")
-                learner = Learner(plan, shop.corpus, place)
+                began, learner = clock(), Learner(plan, shop.corpus, place)
                 if ledger.steps:
                     learner.restore(shop.tensors, ledger.steps)
-                left = max(seconds - ledger.writing_seconds, 1e-3)
+                left = max(seconds - ledger.writing_seconds - (clock() - began), 1e-3)
                 acceptance = phases.train(shop, learner, left, clock)
             _check_output(path, identity)  # again, after so long
             save_head(Path(os.path.realpath(path)), _head(learner, identity, name))
             del learner
             yield acceptance
+    except KeyboardInterrupt:
+        notice(f"Stopped. The same command carries on from what is saved in {folder}.")
+        raise
+    except torch.OutOfMemoryError:
+        raise DunnockError(
+            "The device has too little memory to train a head. Free some, or drop --device."
+        ) from None
     except OSError as error:
         raise DunnockError(
             f"Cannot write in {folder}: {error.strerror or error}. Put that right, and the same "
             "command carries on."
         ) from error
-
-
-def _ids_of(text: str | None, identity: Identity) -> list[int]:
-    if text is None:
-        return []
-    ids = identity.tokenizer.encode(text)
-    if len(ids) < 2:
-        raise DunnockError("--text has too little to learn from. Name a longer file, or drop it.")
-    if max(ids) >= identity.rows:
-        raise DunnockError(
-            f"--text has {identity.tokenizer.decode([max(ids)])!r}, token {max(ids)}, but the "
-            f"model has only {identity.rows} tokens. Use the tokenizer that it was trained with."
-        )
-    return ids
 
 
 def _check_output(path: Path, identity: Identity) -> None:

@@ -2,16 +2,17 @@
 
 import dataclasses
 import random
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from dunnock.loading.identity import Identity
 from dunnock.loading.self_sampling import Manner
 from dunnock.text.chat import chat_format
 from dunnock.text.streams import shared_length
+from dunnock.tools.draft_training.pieces import Pieces
 
 # Beyond this, reading the model's cache slows the writing, and a head learns nothing new.
 LONGEST_TEXT = 256
+UNSEEN = 1 << 40  # the number of the first script that is for measuring
 _LONGEST_QUESTION = 48
 _SUBJECT_TOKENS = 8  # that are drawn at a temperature of 1, so that texts differ
 _LONGEST_CUE = 32  # of the user's text, as a prompt
@@ -37,7 +38,7 @@ class Script(NamedTuple):
 class Scripts:
     """An endless series. The user's text comes first, and then cues for more like it."""
 
-    def __init__(self, identity: Identity, text: Sequence[int] = ()) -> None:
+    def __init__(self, identity: Identity, text: str | None = None) -> None:
         self._length = min(LONGEST_TEXT, identity.info.context)
         self._manner = manner = dataclasses.replace(Manner.of(identity), context=self._length // 2)
         tokenizer = identity.tokenizer
@@ -45,11 +46,9 @@ class Scripts:
             tokenizer.token_id(each) if isinstance(each, str) else each
             for each in manner.stop_tokens
         )
-        self.text = list(text)
-        self._piece = max(self._length - len(manner.opening), 2)
-        # In no order, so that a short run sees all parts of a long text.
-        self._starts = list(range(0, len(self.text) - 1, self._piece))
-        random.Random(0).shuffle(self._starts)
+        room = max(self._length - len(manner.opening), 2)
+        self.pieces = None if text is None else Pieces(text, identity, room)
+        self._cue = min(_LONGEST_CUE, room // 2)
 
         self._chat: tuple[list[int], list[int], frozenset[int]] | None = None
         if (form := chat_format(tokenizer, manner.opening)).notice is None:
@@ -62,12 +61,11 @@ class Scripts:
     def __getitem__(self, number: int) -> Script:
         generator, opening = random.Random(number), self._manner.opening
         seed, temperature = generator.getrandbits(32), generator.choice(_TEMPERATURES)
-        if number < len(self._starts):
-            first, *rest = self.text[self._starts[number] :][: self._piece]
+        if self.pieces and number < len(self.pieces):
+            first, *rest = self.pieces[number]
             return Script([*opening, first], [Turn(rest)], seed)
-        if self.text:
-            start = generator.randrange(len(self.text))
-            prompt = opening + self.text[start : start + min(_LONGEST_CUE, self._piece // 2)]
+        if self.pieces:
+            prompt = opening + self.pieces.anywhere(generator, unseen=number >= UNSEEN)[: self._cue]
         elif self._chat and generator.random() < _CHATS:
             # A tuned model has seen questions too, so it can ask its own.
             opening, closing, stops = self._chat

@@ -39,6 +39,7 @@ def _is_token(value: Value) -> bool:
 class _Runner:
     def __init__(self, value: Value) -> None:
         self._backend, plan = NativeBackend(), Plan({"rows": value})
+        self._width = value.size
         self._loaded = self._backend.compile(plan), self._backend.new_cache(plan.layout, 0)
 
     def of(self, floats: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -46,5 +47,9 @@ class _Runner:
         return np.asarray(self._backend.run_given(*self._loaded, [span], [floats])["rows"])
 
     def of_ids(self, count: int) -> NDArray[np.float32]:
-        span = list(range(count)), 0, list[int](), count, 0, 0
-        return np.array(self._backend.run(*self._loaded, [span])["rows"])
+        table = np.empty((count, self._width), np.float32)
+        for start in range(0, count, step := max(_CHUNK // self._width, 1)):
+            ids = list(range(count)[start : start + step])
+            outputs = self._backend.run(*self._loaded, [(ids, 0, [], len(ids), 0, 0)])
+            table[start : start + step] = outputs["rows"]
+        return table

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dunnock._native import Candidates
 from dunnock.decoding.sampler import unsound_logits
 from dunnock.decoding.speaker import Speaker
-from dunnock.engine import MOST_SEQUENCES, Feed, Job, Lease, Method
+from dunnock.engine import MOST_SEQUENCES, PAGE_POSITIONS, Feed, Job, Lease, Method
 from dunnock.tools.draft_training.scripts import LONGEST_TEXT, Script, Scripts
 
 LIKELIEST = 32  # tokens of each row that are recorded
@@ -53,6 +53,11 @@ class Writer:
         written, self._written = self._written, []
         return written
 
+    @property
+    def waiting(self) -> int:
+        """Rows that `so_far` would give, at least."""
+        return sum(max(len(text.odds) - 1, 0) for text in self._texts)
+
     def so_far(self) -> list[Transcript]:
         """What the texts that are going have added since this was last asked."""
         return [each for text in self._texts for each in text.take()]
@@ -63,8 +68,9 @@ class Writer:
 
     def _new_job(self, script: Script) -> Job:
         length = min(len(script.prompt) + LONGEST_TEXT, self._speaker.context)
-        pages = self._speaker.scheduler.pool.needed_for(length)
-        return Job(functools.partial(self._write, script, length), pages)
+        if (pool := self._speaker.scheduler.pool).page_bytes:
+            length = max(min(length, pool.limit * PAGE_POSITIONS), len(script.prompt))
+        return Job(functools.partial(self._write, script, length), pool.needed_for(length))
 
     def _write(self, script: Script, length: int, lease: Lease) -> Method:
         sequence = lease.start(two_way=len(script.prompt) * self._speaker.two_way)
@@ -87,7 +93,7 @@ class _Text:
         self.ids: list[int] = []
         self._candidates, self._random = candidates, np.random.default_rng(seed)
         self._features: list[NDArray[np.float32]] = []
-        self._odds: list[tuple[NDArray[np.int32], NDArray[np.float64]]] = []
+        self.odds: list[tuple[NDArray[np.int32], NDArray[np.float64]]] = []
 
     def feed(self, feed: Feed) -> Method:
         tokens = feed.tokens
@@ -97,21 +103,21 @@ class _Text:
         for row in range(feed.row, feed.row + feed.wanted):
             if not self._candidates.reset(feed.outputs["logits"], row):
                 raise unsound_logits()
-            self._odds.append(self._candidates.best(LIKELIEST))
+            self.odds.append(self._candidates.best(LIKELIEST))
 
     def drawn(self, temperature: float) -> int:
         """From the latest row's likeliest."""
-        tokens, gaps = self._odds[-1]
+        tokens, gaps = self.odds[-1]
         return int(tokens[np.argmax(temperature * self._random.gumbel(size=len(gaps)) - gaps)])
 
     def take(self) -> list[Transcript]:
         """One, or none if there is no pair of rows. The last row stays, to begin the next."""
-        if len(self._odds) < 2:
+        if len(self.odds) < 2:
             return []
-        likeliest = np.zeros((len(self._odds), LIKELIEST), np.int32)
+        likeliest = np.zeros((len(self.odds), LIKELIEST), np.int32)
         gaps = np.full(likeliest.shape, np.inf, np.float32)  # a row may have fewer
-        for row, (tokens, its_gaps) in enumerate(self._odds):
+        for row, (tokens, its_gaps) in enumerate(self.odds):
             likeliest[row, : len(tokens)], gaps[row, : len(tokens)] = tokens, its_gaps
         taken = Transcript([*self.ids, 0], np.stack(self._features), likeliest, gaps)
-        del self._features[:-1], self._odds[:-1]
+        del self._features[:-1], self.odds[:-1]
         return [taken]
