@@ -73,7 +73,7 @@ def test_parts_roles_and_a_reply_sent_back(model, chat):
     sent = [
         {"role": "developer", "content": "Be brief"},
         reply.model_dump(),
-        {"role": "user", "content": parts},
+        {"role": "user", "content": parts, "name": "wren"},
     ]
     plain = [
         {"role": "system", "content": "Be brief"},
@@ -84,13 +84,25 @@ def test_parts_roles_and_a_reply_sent_back(model, chat):
     assert choice.prompt_tokens == model.chat(plain, max_tokens=0).prompt_tokens
 
 
+def test_a_name_reaches_the_chat_template(tiny_folder):
+    model = dunnock.load(tiny_folder, "bytes", threads=1)
+    model.tokenizer.chat_template = "{{ messages[0].name }}>{{ messages[0].content }}"
+    body = USUAL | {"messages": [HELLO[0] | {"name": "wren"}], "explain": True}
+    with serving(model) as url:
+        (choice,) = HTTP.post(f"{url}/v1/chat/completions", json=body).json()["choices"]
+    assert bytes(choice["prompt_tokens"]) == b"wren>Hello"
+
+
 def test_response_formats(chat):
     class Bird(pydantic.BaseModel):
         kind: Literal["wren", "dunnock"]
         sings: bool
 
     fields = USUAL | {"max_completion_tokens": 100}
-    assert isinstance(chat.parse(**fields, response_format=Bird).choices[0].message.parsed, Bird)
+    reply = chat.parse(**fields, response_format=Bird).choices[0].message
+    assert isinstance(reply.parsed, Bird)
+    sent_back = [*HELLO, reply.model_dump(warnings=False), *HELLO]
+    assert chat.create(**USUAL | {"messages": sent_back}).choices
     fields["logit_bias"] = {str(ord(each)): 9 for each in '"}'}
     (choice,) = chat.create(**fields, response_format={"type": "json_object"}).choices
     assert (type(json.loads(choice.message.content)), choice.finish_reason) == (dict, "stop")

@@ -16,7 +16,8 @@ import pytest
 from dunnock.cli.main import main
 from dunnock.server import PLACES, limits
 from support.commands import started
-from support.serving import HTTP, LEGACY_ROUTE, client_of, metric, refusal, wait_until
+from support.drafting import found_in, save_blurred, train_head
+from support.serving import HTTP, LEGACY_ROUTE, client_of, metric, refusal, serving, wait_until
 
 pytestmark = LEGACY_ROUTE
 PAGE = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
@@ -108,11 +109,28 @@ def test_flags_and_the_key_from_the_environment(tiny, tiny_folder):
         (["--explain"], "each request"),
         (["--regex", "("], "regex"),
         (["-n", "20000"], "16,384"),
+        (["--draft", "head"], "holds none"),
     ],
 )
 def test_bad_flags(tiny_folder, capsys, flags, cause):
     assert main(["serve", str(tiny_folder), "--tokenizer", "bytes", "--port", "0", *flags]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_draft_head_is_the_operators_alone_and_must_fit(tiny, tiny_folder, tmp_path, capsys):
+    train_head(found_in(tiny_folder), head := tmp_path / "secret.head", 10)
+    other = save_blurred(tiny_folder, tmp_path / "other", 0.1)
+    flags = "--tokenizer", "bytes", "--port", "0", "--draft", str(head)
+    assert main(["serve", str(other), *flags]) == 2
+    said = capsys.readouterr()
+    assert ("has other weights" in said.err, said.out) == (True, "")
+    fields = {"prompt": "a", "max_tokens": 20, "seed": 1}
+    with serving(tiny, defaults={"draft": str(head), "draft_tokens": 2}) as url:
+        (choice,) = HTTP.post(f"{url}/v1/completions", json=fields).json()["choices"]
+        refusal(HTTP.post(f"{url}/v1/completions", json=fields | {"draft": str(head)}))
+        shown = HTTP.post(f"{url}/playground/defaults", json={}).json()["defaults"]
+    assert (choice["text"], shown["draft"]) == (tiny.generate(**fields).text, "the server's")
+    assert choice["timing"]["drafted"] > 0
 
 
 def test_a_port_in_use(tiny_folder, capsys):

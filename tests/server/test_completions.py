@@ -78,7 +78,7 @@ def test_models(url):
         lambda: client.models.retrieve("other"),
         lambda: client.completions.create(model="other", prompt="a"),
     ):
-        with pytest.raises(openai.NotFoundError, match=NAME) as caught:
+        with pytest.raises(openai.NotFoundError, match=f"{NAME}.*--name") as caught:
             ask()
         assert caught.value.code == "model_not_found"
 
@@ -172,6 +172,10 @@ def test_a_templates_tokens_take_no_room_in_an_echo(complete):
     (choice,) = complete("hi", extra, echo=True, logprobs=0).choices
     assert (choice.text, "".join(choice.logprobs.tokens)) == ("hixy", "Q hi:xy")
     assert choice.logprobs.text_offset == [0, 0, 0, 1, 2, 2, 3]
+
+
+def test_logprobs_may_be_true_as_in_a_chat(complete):
+    assert untimed(complete(logprobs=True).choices) == untimed(complete(logprobs=1).choices)
 
 
 def test_parts_of_a_character(complete):

@@ -48,6 +48,8 @@ def test_a_models_own_length_is_cut_to_the_limit(tiny_copy, caplog):
     models.edit_json(tiny_copy / "generation_config.json", max_new_tokens=32_768)
     with serving(dunnock.load(tiny_copy, "bytes", threads=1)) as url:
         assert texts(url, prompt="a", regex="ok") == ["ok"]
+        shown = HTTP.post(f"{url}/playground/defaults", json={}).json()["defaults"]
+        assert shown["max_tokens"] == "16384"
     assert "cut to the limit, 16,384" in caplog.text
 
 

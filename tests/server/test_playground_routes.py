@@ -16,10 +16,10 @@ from dunnock.cli.main import main
 from dunnock.cli.model_flags import add_model_flags
 from dunnock.cli.model_words import model_words
 from support.browsing import in_shell
-from support.serving import serving
+from support.serving import HTTP, serving
 
 ROOT = Path(__file__).parents[2]
-STATIC = Path(dunnock.__file__).parent / "server/static"
+STATIC = Path(dunnock.__file__).parent / "server/playground/static"
 USER = [{"role": "user", "content": "Hi"}]
 
 
@@ -35,7 +35,7 @@ def test_the_page_and_all_that_it_names_are_served_without_the_key(tiny):
             assert file.content == (STATIC / name).read_bytes()
             waiting += set(re.findall(r'from "\./([^"]+)"', file.text)) - seen
         assert seen == {file.name for file in STATIC.iterdir()}
-        assert client.get("/static/playground.py").status_code == 404
+        assert client.get("/static/routes.py").status_code == 404
         assert client.get("/playground/model").status_code == 401
         for route in ("command", "defaults"):
             assert client.post(f"/playground/{route}", json={}).status_code == 401
@@ -56,17 +56,27 @@ def test_a_wheel_takes_every_static_file():
     ("body", "status", "cause"),
     [
         (b"{", 400, "not valid JSON"),
+        (b"[" * 100_000, 400, "nested"),
         (b'{"draft": "model.pt"}', 400, "one of lookup"),
         (b'{"beams": 2, "top_p": 0.5}', 400, "conflict"),
         (b" " * (2**20 + 1), 413, "limit"),
     ],
-    ids=["broken", "file", "conflict", "large"],
+    ids=["broken", "nested", "file", "conflict", "large"],
 )
 def test_bad_bodies_are_refused(tiny, route, body, status, cause):
     with serving(tiny, model_words=["tiny"]) as url:
         answer = httpx.post(f"{url}/playground/{route}", content=body)
     assert answer.status_code == status
     assert cause in answer.json()["error"]["message"]
+
+
+def test_the_chat_formats_note_is_logged_only_when_someone_chats(tiny, caplog):
+    with serving(tiny) as url:
+        assert "no chat template" in HTTP.get(f"{url}/playground/model").json()["notes"]["chat"]
+        assert HTTP.post(f"{url}/playground/defaults", json={"messages": USER}).is_success
+        assert "no chat template" not in caplog.text
+        HTTP.post(f"{url}/v1/chat/completions", json={"messages": USER, "max_tokens": 1})
+    assert "no chat template" in caplog.text
 
 
 def test_each_example_in_the_form_is_one_that_the_server_takes(tiny):
@@ -126,6 +136,7 @@ def test_the_commands_flags_give_the_servers_text(tiny, tiny_folder, capfd, defa
         ({}, {"ban_tokens": ["7"]}),
         ({}, {"stop_tokens": []}),
         ({}, {"messages": USER, "samples": 2}),
+        ({}, {"messages": [USER[0] | {"name": "wren"}]}),
         ({"stop_tokens": (5,)}, {"messages": USER}),
         ({"processors": (lambda ids, logits: -logits,)}, {}),
     ],

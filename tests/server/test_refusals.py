@@ -107,7 +107,8 @@ def test_a_body_past_the_limit(url):
         (CHAT, {"messages": []}, "messages", "list"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0]", "content"),
         (CHAT, {"messages": [{"role": "tool", "content": ""}]}, "messages[0].role", "one of"),
-        (CHAT, {"messages": [HELLO[0] | {"name": "a"}]}, "messages[0].name", "cannot honour"),
+        (CHAT, {"messages": [HELLO[0] | {"name": 1}]}, "messages[0].name", "text"),
+        (CHAT, {"messages": [HELLO[0] | {"name": "a" * 70_000}]}, "messages", "characters"),
         (
             CHAT,
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
@@ -181,8 +182,12 @@ def test_every_field_of_openais_is_known_and_may_be_null(url, route):
 def test_values_that_ask_for_nothing(url):
     idle = {"tools": [], "tool_choice": "none", "store": False, "modalities": ["text"], "user": "u"}
     idle |= {"logprobs": False, "stop": [], "processors": [], "metadata": {"a": "b"}, "n": 1}
+    hints = {"service_tier": "flex", "prompt_cache_retention": "24h", "model": "", "stop": [""]}
+    hints |= {"prompt_cache_options": {"ttl": "30m"}}
     for route in SOUND:
-        assert post(url, route, **idle).is_success
+        answers = [post(url, route, seed=1, **fields).json() for fields in ({}, idle, hints)]
+        choices = [each["choices"][0] | {"timing": None} for each in answers]
+        assert choices[1:] == choices[:1] * 2
 
 
 def test_no_value_of_any_field_is_a_server_error(url):
@@ -207,7 +212,7 @@ def test_no_field_names_a_file_or_code(url, tiny_folder, tmp_path):
     (grammar := tmp_path / "grammar.gbnf").write_text('root ::= "a"')
     for fields in (
         *({name: f"{code}:f"} for name in ("rank", "utility", "processors", "code")),
-        *({"draft": name} for name in ("self", str(tiny_folder))),
+        *({"draft": name} for name in ("self", "head", str(tiny_folder))),
         {"processors": [f"{code}:f"]},
         {"grammar": str(grammar)},
         {"json_schema": str(schema)},

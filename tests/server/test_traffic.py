@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from dunnock.server import limits
+from dunnock.server.listening import listen
 from support.serving import HTTP, metric, refusal, serving, wait_until
 
 LONG = {"prompt": "a", "max_tokens": limits.NEW_TOKENS}
@@ -47,14 +48,14 @@ def text_of(url, **fields):
 
 
 @contextlib.contextmanager
-def asking(url, fields, missing=0):
+def asking(url, fields, missing=0, route=b"/v1/completions"):
     """A client that sends a request, less its last `missing` bytes, and reads nothing."""
     body = json.dumps(fields).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+    head = b"POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
     with socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         client.connect(("127.0.0.1", urlsplit(url).port))
-        client.sendall(head % len(body) + body[: len(body) - missing])
+        client.sendall(head % (route, len(body)) + body[: len(body) - missing])
         yield client
 
 
@@ -167,6 +168,30 @@ def test_a_request_that_fails_midway_harms_no_other(tiny, brake):
         reaches(url, "running_prompts", 0)
 
 
+def test_a_stream_that_fails_sends_all_that_came_before(tiny):
+    def fail_late(ids, logits):
+        if ids[0] == ord("!") and len(ids) > 100:
+            raise ValueError("a fault")
+        return logits
+
+    fields = {"prompt": ["!", "a"], "regex": "x{150}", "stream": True}
+    with serving(tiny, defaults={"processors": [fail_late]}) as url:
+        text = HTTP.post(f"{url}/v1/completions", json=fields).text
+    *chunks, failure = (json.loads(each) for each in text.split("data: ")[1:])
+    assert "a fault" in failure["error"]["message"]
+    choices = [chunk["choices"][0] for chunk in chunks]
+    assert "".join(each["text"] for each in choices if each["index"] == 0) == "x" * 100
+    # The other prompt was cancelled, and must not pass for a text that reached its length.
+    assert {each["finish_reason"] for each in choices} == {None}
+
+
+def test_a_later_prompts_failure_ends_the_earlier_ones(tiny, brake):
+    fields = {"prompt": ["a", "!"], "max_tokens": 300}
+    with serving(tiny, defaults={"processors": [brake]}) as url:
+        assert "a fault" in refusal(HTTP.post(f"{url}/v1/completions", json=fields))["message"]
+    assert brake.tokens < 300
+
+
 def test_a_body_that_never_ends(tiny, monkeypatch):
     with serving(tiny) as url:
         with asking(url, LONG, missing=1):
@@ -177,11 +202,22 @@ def test_a_body_that_never_ends(tiny, monkeypatch):
             assert client.recv(100).startswith(b"HTTP/1.1 408")
 
 
+def test_a_page_that_leaves_midway_is_no_fault(tiny, caplog):
+    with serving(tiny) as url, asking(url, LONG, missing=1, route=b"/playground/defaults"):
+        assert HTTP.get(f"{url}/health").is_success  # by now the first request has been seen
+    assert not caplog.text
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_stops_reading_is_dropped(tiny, monkeypatch, stream):
+    def listen_narrowly(host, port):  # so that a short answer outgrows the socket's buffers
+        listener = listen(host, port)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        return listener
+
+    monkeypatch.setattr("support.serving.listen", listen_narrowly)
     monkeypatch.setattr(limits, "STALLED_SECONDS", 0.5)
-    # The answer is larger than a socket's buffers.
-    fields = {"prompt": "a", "n": 16, "max_tokens": 220, "logprobs": 20, "explain": True}
+    fields = {"prompt": "a", "max_tokens": 150, "logprobs": 20, "explain": True}
     with serving(tiny) as url, asking(url, fields | {"stream": stream}):
         reaches(url, "requests_total", 1, status="499")
         reaches(url, "open_requests", 0)

@@ -50,6 +50,8 @@ def visiting(browser, url, **settings):
 
 def in_shell(command, **settings):
     """What a command prints, with `dunnock` standing for that of this Python."""
+    if command.startswith("curl ") and not shutil.which("curl"):
+        unavailable("needs curl")
     script = f'dunnock() {{ "$0" -m dunnock "$@"; }}\n{command}'
     done = subprocess.run(
         ["sh", "-c", script, Path(sys.executable)],

@@ -1,6 +1,7 @@
 """A model as a server sees it: jobs are made in any thread, and one other thread runs them."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from dunnock.decoding.speaker import Prompt, Speaker, Task
 from dunnock.decoding.watching import News, Watched
 from dunnock.engine import Job
 from dunnock.options import FIELDS, TRUNCATIONS, Options, is_on, resolve
+from dunnock.text import Template
+from dunnock.text.chat import ChatFormat, chat_format
 
 _ANY_LENGTH = {"overflow": "slide"}
 
@@ -29,9 +32,20 @@ class Desk:
         } | {name: value for name, value in speaker.defaults.items() if name in idle}
         self._draft = joined.pop("draft", None)
         self._speaker = dataclasses.replace(speaker, defaults=joined)
+        self.defaults = defaults
         self.scheduler = speaker.scheduler
         self.tokenizer = speaker.tokenizer
         self.context = speaker.context
+
+    @functools.cached_property
+    def template(self) -> Template:
+        """That of a request which names none."""
+        return self._speaker.template(self.options({}))
+
+    @functools.cached_property
+    def chat_format(self) -> ChatFormat:
+        """Its note is not logged here, but when someone chats."""
+        return chat_format(self.tokenizer, self.template.opening)
 
     def options(self, given: Mapping[str, object]) -> Options:
         return resolve(self._drafted(given), self._speaker.defaults)

@@ -8,8 +8,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from dunnock.errors import shown
+from dunnock.errors import DunnockError, shown
 from dunnock.model import Model
 from dunnock.server import PLACES, playground
 from dunnock.server.errors import ApiError, as_api_error
@@ -30,14 +31,13 @@ def create_app(
     model_words: Sequence[str] = (),
 ) -> FastAPI:
     """`defaults` are options for requests that lack them, and `hosts` further names to answer."""
-    defaults = dict(defaults or {})
-    service = Service(model, name, defaults, places)
+    service = Service(model, name, defaults or {}, places)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "dunnock"}
     # FastAPI's own pages load scripts from other sites.
     app = FastAPI(lifespan=service.lifespan, openapi_url=None, redirect_slashes=False)
     app.add_middleware(Guard, api_key=api_key, hosts=hosts)
-    app.add_exception_handler(ApiError, _failure)
-    app.add_exception_handler(HTTPException, _failure)
+    for kind in (DunnockError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _failure)
 
     @app.post("/v1/completions")
     async def completions() -> Response:
@@ -65,7 +65,7 @@ def create_app(
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(service.metrics.registry), headers={"Content-Type": content_type})
 
-    app.include_router(playground.router(model, name, defaults, model_words))
+    app.include_router(playground.router(model, service.desk, name, model_words))
     return app
 
 

@@ -29,7 +29,9 @@ class Order:
     async def next_change(self) -> None:
         await self.changed.wait()
         self.changed.clear()
-        self.check()
+
+    def failure(self) -> BaseException | None:
+        return next((job.error for job in self.jobs if job.error), None)
 
     def check(self) -> None:
         if (error := self.error) is not None:
@@ -43,6 +45,7 @@ class Driver:
         self._has_mail = threading.Event()
         self._orders: dict[Order, None] = {}
         self._is_stopping = False
+        self._next_search = 0.0
         self._thread = threading.Thread(target=self._run, name="dunnock-driver", daemon=True)
 
     def start(self) -> None:
@@ -93,8 +96,11 @@ class Driver:
             else:
                 self._end(order, None)
         now, woken = time.monotonic(), []
+        # Looking at every job for a failure would cost too much at every step.
+        if searches := now >= self._next_search:
+            self._next_search = now + _BEAT_SECONDS
         for order in self._orders:
-            if order.jobs[0].done:
+            if order.jobs[0].done or (searches and order.failure()):
                 woken.append(order)
             elif now >= order.due and order.news:
                 order.due = (now // _BEAT_SECONDS + 1) * _BEAT_SECONDS
@@ -104,7 +110,7 @@ class Driver:
         return self._is_stopping or not self._orders
 
     def _settled(self, order: Order) -> Order:
-        jobs, error = order.jobs, None
+        jobs, error = order.jobs, order.failure()
         while jobs and jobs[0].done and not error:
             error = jobs.popleft().error
         return self._end(order, error) if error or not jobs else order

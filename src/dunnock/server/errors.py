@@ -5,10 +5,12 @@ import logging
 from collections.abc import Mapping
 
 from fastapi import Response
+from starlette.requests import ClientDisconnect
 
 from dunnock.errors import DunnockError
 from dunnock.model import UnsoundError
 
+CLIENT_LEFT = 499  # as nginx has it
 logger = logging.getLogger("uvicorn.error")
 
 
@@ -41,6 +43,8 @@ def as_api_error(error: BaseException) -> ApiError:
     """What is no fault of the request is logged, and the client gets none of its details."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, ClientDisconnect):
+        return ApiError("The client left.", status=CLIENT_LEFT)
     if isinstance(error, DunnockError):
         return ApiError(str(error), status=500 if isinstance(error, UnsoundError) else 400)
     logger.error("A request failed.", exc_info=error)

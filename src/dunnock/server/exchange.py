@@ -8,13 +8,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from dunnock.model import Job
-from dunnock.server import limits
 from dunnock.server.answers import Answer, event
-from dunnock.server.errors import ApiError, as_api_error
+from dunnock.server.errors import CLIENT_LEFT, ApiError, as_api_error
 from dunnock.server.service import Service
+from dunnock.server.values import body_of
 
 _SLICE_BYTES = 1 << 16
-_CLIENT_LEFT = 499
 _EVENTS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -32,13 +31,11 @@ class Exchange(Response):
         self._has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, status, metrics = send, _CLIENT_LEFT, self._service.metrics
+        self._send, status, metrics = send, CLIENT_LEFT, self._service.metrics
         try:
             await self._in_a_place(Request(scope, receive))
             status = 200
             metrics.seconds.observe(time.perf_counter() - self._started)
-        except ClientDisconnect:
-            pass
         except Exception as error:
             failure = as_api_error(error)
             status = failure.status
@@ -63,7 +60,7 @@ class Exchange(Response):
             )
         service.taken += 1
         try:
-            body = await _body_of(request)
+            body = await body_of(request)
             answering = asyncio.create_task(self._answer(body))
             leaving = asyncio.ensure_future(request.receive())  # all that can follow a body
             leaving.add_done_callback(lambda _: answering.cancel())
@@ -116,7 +113,7 @@ class Exchange(Response):
             # In this order: the last news may come between the two looks.
             while not order.is_done or work.news:
                 await order.next_change()
-                if is_first:
+                if is_first and work.news:
                     is_first = False
                     service.metrics.first_token_seconds.observe(time.perf_counter() - self._started)
                 if work.scorings:  # the events then hold whole prompts
@@ -139,25 +136,3 @@ class Exchange(Response):
                 await asyncio.sleep(0)  # others get a turn, and a client's leaving is seen
             part = content[start : start + _SLICE_BYTES]
             await self._send({"type": "http.response.body", "body": part, "more_body": True})
-
-
-async def _body_of(request: Request) -> bytes:
-    body, declared = bytearray(), int(request.headers.get("content-length", 0))
-    try:
-        async with asyncio.timeout(limits.STALLED_SECONDS):
-            parts = request.stream()
-            while max(declared, len(body)) <= limits.BODY_BYTES:
-                if (part := await anext(parts, None)) is None:
-                    return bytes(body)
-                body += part
-    except TimeoutError:
-        raise ApiError(
-            f"The body did not arrive within {limits.STALLED_SECONDS:g} seconds. Send it again.",
-            status=408,
-            headers={"Connection": "close"},
-        ) from None
-    raise ApiError(
-        f"The body is over the limit of {limits.BODY_BYTES:,} bytes. Send less at once.",
-        status=413,
-        code="request_too_large",
-    )

@@ -9,7 +9,7 @@ from dunnock.options import FIELDS, SEEDS, Choice, Draft, Flag, Function, Intege
 from dunnock.server import limits
 from dunnock.server.errors import ApiError
 from dunnock.server.messages import plain_messages
-from dunnock.server.values import Fields, as_object, refuse_rest, take
+from dunnock.server.values import Fields, as_object, refuse_rest, refusing_depth, take
 
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
@@ -20,16 +20,17 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "modalities": (["text"], []),
     "reasoning_effort": ("none",),
     "verbosity": ("medium",),
-    "service_tier": ("auto", "default"),
-    "prompt_cache_retention": ("in_memory",),
-    "prompt_cache_options": ({},),
     "parallel_tool_calls": (True, False),  # there are no tools to call
     **dict.fromkeys(("tools", "functions"), ([],)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("audio", "moderation", "prediction", "web_search_options"), ()),
 }
-# These describe a request, and ask nothing of the answer.
-_LABELS = {"user": str, "safety_identifier": str, "prompt_cache_key": str, "metadata": dict}
+# These label a request, or hint at how to run it, and ask nothing of the answer.
+_LABELS = {
+    **dict.fromkeys(("user", "safety_identifier", "service_tier"), str),
+    **dict.fromkeys(("prompt_cache_key", "prompt_cache_retention"), str),
+    **dict.fromkeys(("metadata", "prompt_cache_options"), dict),
+}
 _SHARED = ("model", "n", "stream", "stream_options", "response_format", "prefill", *FIELDS)
 _OF_CHAT = ("messages", "max_completion_tokens", "top_logprobs")
 _OF_COMPLETIONS = ("prompt", "echo", "best_of")
@@ -45,7 +46,7 @@ def _kind_for_clients(kind: Kind) -> Kind | None:
     return None if isinstance(kind, Several) and isinstance(kind.each, Function) else kind
 
 
-_KINDS = {
+KINDS = {
     name: kind for name in FIELDS if (kind := _kind_for_clients(FIELDS[name].metadata["kind"]))
 } | {"seed": Integer(-(2**63), SEEDS - 1), "logprobs": Integer(0, limits.ALTERNATIVES)}
 
@@ -67,16 +68,19 @@ class Ask:
 def check_model(asked: object, name: str) -> None:
     if asked != name:
         raise ApiError(
-            f"There is no model {shown(asked)} here. This server has {name!r}.",
+            f"There is no model {shown(asked)} here. Ask for {name!r}, or give it another name "
+            "with `dunnock serve --name`.",
             "model",
             status=404 if isinstance(asked, str) else 400,
             code="model_not_found",
         )
 
 
+@refusing_depth()
 def read(fields: Fields, name: str, *, is_chat: bool) -> Ask:
     """Takes every field out of `fields`, so that whatever is left can be refused."""
-    check_model(fields.pop("model", name), name)
+    if (model := fields.pop("model", "")) != "":  # the official client cannot leave it out
+        check_model(model, name)
     ask = Ask(is_chat)
     (_read_chat if is_chat else _read_completion)(fields, ask)
     _read_stream(fields, ask)
@@ -100,8 +104,8 @@ def _read_completion(fields: Fields, ask: Ask) -> None:
     if prompt == []:
         raise ApiError("prompt is an empty list. Give text or token ids.", "prompt")
     ask.prompts = [each if isinstance(each, str) else _ids(each, "prompt") for each in prompts]
-    if fields.get("logprobs") is False:
-        del fields["logprobs"]
+    if isinstance(fields.get("logprobs"), bool) and fields.pop("logprobs"):  # as in a chat
+        fields["logprobs"] = 1
     ask.echo = bool(take(fields, "echo", Flag()))
     ask.best_of = take(fields, "best_of", Integer(1, limits.SAMPLES))
 
@@ -111,7 +115,7 @@ def _read_chat(fields: Fields, ask: Ask) -> None:
     most = take(fields, "max_completion_tokens", Integer(0, limits.NEW_TOKENS))
     if most is not None and fields.setdefault("max_tokens", most) != most:
         raise ApiError("max_tokens and max_completion_tokens differ. Give one.", "max_tokens")
-    count = take(fields, "top_logprobs", _KINDS["logprobs"])
+    count = take(fields, "top_logprobs", KINDS["logprobs"])
     if take(fields, "logprobs", Flag()):
         fields["logprobs"] = count or 0
     elif count:
@@ -150,13 +154,15 @@ def _read_format(fields: Fields) -> None:
 
 
 def _options(fields: Fields) -> dict[str, Any]:
+    if isinstance(stop := fields.get("stop"), list):
+        fields["stop"] = [each for each in stop if each != ""]
     if fields.get("stop") in ("", []):  # this must not take away the end of a chat's turn
         del fields["stop"]
     if isinstance(bias := fields.get("logit_bias"), dict):  # JSON's keys are always text
         fields["logit_bias"] = {int(k) if _ID.fullmatch(k) else k: v for k, v in bias.items()}
         if len(fields["logit_bias"]) < len(bias):
             raise ApiError("logit_bias names one token twice. Give each once.", "logit_bias")
-    options = {name: take(fields, name, _KINDS[name]) for name in list(fields) if name in _KINDS}
+    options = {name: take(fields, name, KINDS[name]) for name in list(fields) if name in KINDS}
     if "seed" in options:  # OpenAI's may be negative
         options["seed"] %= SEEDS
     return options

@@ -40,7 +40,7 @@ class Service:
     ) -> None:
         self.name = name
         self.places, self.taken = places, 0
-        self._desk = desk = _desk_within_limits(model, defaults)
+        self.desk = desk = _desk_within_limits(model, defaults)
         self.driver = Driver(desk)
         self.metrics = Metrics(lambda: self.taken, lambda: desk.scheduler.jobs)
         self._workers = ThreadPoolExecutor(_WORKERS, "dunnock-worker")
@@ -59,8 +59,5 @@ class Service:
         return await asyncio.wrap_future(self._workers.submit(function))
 
     def prepared(self, body: bytes, *, is_chat: bool) -> Answer:
-        try:
-            ask = fields.read(values.parsed(body), self.name, is_chat=is_chat)
-        except RecursionError:  # in parsing, or in quoting a value for a message
-            raise ApiError("The body is nested too deeply. Flatten it.") from None
-        return Answer(Work(self._desk, ask), self._desk.tokenizer, self.name)
+        ask = fields.read(values.parsed(body), self.name, is_chat=is_chat)
+        return Answer(Work(self.desk, ask), self.desk.tokenizer, self.name)

@@ -1,16 +1,53 @@
 """Reading JSON from a client: the body, and one field of it."""
 
+import asyncio
+import contextlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NoReturn
+
+from fastapi import Request
 
 from dunnock.errors import DunnockError, shown, suggestion
 from dunnock.options import Kind, checked
+from dunnock.server import limits
 from dunnock.server.errors import ApiError
 
 Fields = dict[str, Any]
 
 
+async def body_of(request: Request) -> bytes:
+    body, declared = bytearray(), int(request.headers.get("content-length", 0))
+    try:
+        async with asyncio.timeout(limits.STALLED_SECONDS):
+            parts = request.stream()
+            while max(declared, len(body)) <= limits.BODY_BYTES:
+                if (part := await anext(parts, None)) is None:
+                    return bytes(body)
+                body += part
+    except TimeoutError:
+        raise ApiError(
+            f"The body did not arrive within {limits.STALLED_SECONDS:g} seconds. Send it again.",
+            status=408,
+            headers={"Connection": "close"},
+        ) from None
+    raise ApiError(
+        f"The body is over the limit of {limits.BODY_BYTES:,} bytes. Send less at once.",
+        status=413,
+        code="request_too_large",
+    )
+
+
+@contextlib.contextmanager
+def refusing_depth() -> Iterator[None]:
+    """Python's stack may run out in parsing a value, or in quoting one for a message."""
+    try:
+        yield
+    except RecursionError:
+        raise ApiError("The body is nested too deeply. Flatten it.") from None
+
+
+@refusing_depth()
 def parsed(body: bytes) -> Fields:
     try:
         value = json.loads(body, object_pairs_hook=_unique, parse_constant=_refuse_constant)

@@ -57,7 +57,9 @@ class Work:
         for index, run in runs:
             piece = self.requests[index // self.per_prompt].piece(run)
             self.completion_tokens += len(piece.tokens)
-            yield index, piece
+            # A text that was dropped, because another failed, has no end to report.
+            if not piece.completion or piece.completion.finish_reason != "cancelled":
+                yield index, piece
 
     def wholes(self) -> Iterator[tuple[int, Piece]]:
         """Every choice, once the jobs are done. Beams may end with fewer texts than were asked."""
@@ -103,7 +105,7 @@ def _tasks(desk: Desk, ask: Ask, given: dict[str, Any], options: Options) -> lis
         raise ApiError("echo and prefill conflict. Give only one of them.", "prefill")
     param = "messages" if ask.is_chat else "prompt"
     if ask.is_chat:
-        length = sum(len(message["content"]) + 1 for message in ask.messages)
+        length = sum(len(text) for message in ask.messages for text in message.values())
         limits.check_characters(param, [length], desk.context)
         tasks = [desk.chat_task(ask.messages, given)]
     else:

@@ -7,6 +7,7 @@ from typing import Any
 from dunnock.errors import DunnockError
 from dunnock.model import LONGEST_CONTEXT, Desk, Model
 from dunnock.options import (
+    DRAFTERS,
     FIELDS,
     Choice,
     Flag,
@@ -18,7 +19,7 @@ from dunnock.options import (
     Table,
     Text,
 )
-from dunnock.server.fields import _KINDS
+from dunnock.server.fields import KINDS
 
 Json = dict[str, Any]
 
@@ -50,11 +51,11 @@ _LONGEST_DEFAULT = 200
 
 def description(model: Model, desk: Desk, name: str) -> Json:
     options = desk.options({})
-    continues = model._speaker.template(options).is_continuation
-    chat_note, _, chat_ends = _chat(model)
+    continues = desk.template.is_continuation
+    chat_note, _, chat_ends = _chat(desk)
     notes = [f"This model searches with {options.beams} beams."] if options.beams > 1 else []
     of_prompts = [] if continues else [f"The prompt goes into {_as_typed(options.template)}."]
-    offered = [*_COMMON, *(each for each in _KINDS if each not in (*_COMMON, "explain"))]
+    offered = [*_COMMON, *(each for each in KINDS if each not in (*_COMMON, "explain"))]
     return {
         "name": name,
         "facts": _facts(model),
@@ -67,18 +68,16 @@ def description(model: Model, desk: Desk, name: str) -> Json:
     }
 
 
-def defaults_in_force(
-    model: Model, desk: Desk, given: Mapping[str, object], *, is_chat: bool
-) -> dict[str, str]:
+def defaults_in_force(desk: Desk, given: Mapping[str, object], *, is_chat: bool) -> dict[str, str]:
     """What each empty field stands for, now that some defaults have given way to `given`."""
     values = dict(vars(desk.options(given)))
     if is_chat:
-        _, stops, ends = _chat(model)
+        _, stops, ends = _chat(desk)
         values["stop"] += stops
         values["stop_tokens"] = tuple(dict.fromkeys(values["stop_tokens"] + ends))
-    if values["draft"] not in (None, "lookup", "self"):
-        values["draft"] = "a model"
-    return {name: _shown(name, values[name]) for name in _KINDS}
+    if values["draft"] not in (None, *DRAFTERS):
+        values["draft"] = "the server's"
+    return {name: _shown(name, values[name]) for name in KINDS}
 
 
 def _facts(model: Model) -> list[str]:
@@ -89,17 +88,17 @@ def _facts(model: Model) -> list[str]:
     return facts + ([] if info.step is None else [f"step {info.step:,}"])
 
 
-def _chat(model: Model) -> tuple[str, tuple[str, ...], tuple[int, ...]]:
+def _chat(desk: Desk) -> tuple[str, tuple[str, ...], tuple[int, ...]]:
     """What there is to say of its format, and the strings and tokens that end a reply."""
     try:
-        form = model._speaker._chat_format
+        form = desk.chat_format
     except DunnockError as error:  # completing still works
         return str(error), (), ()
     return form.notice or "", form.stop, form.stop_tokens
 
 
 def _field(name: str) -> Json:
-    kind, example = _KINDS[name], _EXAMPLES.get(name)
+    kind, example = KINDS[name], _EXAMPLES.get(name)
     field: Json = {
         "name": name,
         "kind": _reader(kind),
@@ -126,14 +125,14 @@ def _reader(kind: Kind) -> str:
 def _shown(name: str, value: object) -> str:
     if value is None or value == ():
         return _WHEN_UNSET.get(name, "none") if value is None else "none"
-    if isinstance(value, bool) and isinstance(_KINDS[name], Flag):
+    if isinstance(value, bool) and isinstance(KINDS[name], Flag):
         return "on" if value else "off"
     if callable(value):
         return "a function"
     if isinstance(value, float):
         return f"{value:g}"
     text = str(value) if isinstance(value, str) else _as_typed(value)
-    if _reader(_KINDS[name]) in ("texts", "list", "table"):
+    if _reader(KINDS[name]) in ("texts", "list", "table"):
         text = text[1:-1]
     return text if len(text) <= _LONGEST_DEFAULT else f"{text[:_LONGEST_DEFAULT]}…"
 

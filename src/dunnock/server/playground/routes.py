@@ -1,19 +1,18 @@
 """The playground's routes: the page, its files, and what it needs to know of the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from dunnock.errors import DunnockError, shown
-from dunnock.model import Model
+from dunnock.errors import shown
+from dunnock.model import Desk, Model
 from dunnock.server import fields, values
-from dunnock.server.errors import ApiError, as_api_error
-from dunnock.server.exchange import _body_of
-from dunnock.server.playground_command import Commands, NoFlagError, curl
-from dunnock.server.playground_form import Json, defaults_in_force, description
+from dunnock.server.errors import ApiError
+from dunnock.server.playground.command import Commands, NoFlagError, curl
+from dunnock.server.playground.form import Json, defaults_in_force, description
 
 # Not from `mimetypes`, which on Windows may call a script plain text, and so stop it running.
 _TYPES = {
@@ -38,27 +37,22 @@ _FOR_CURL = "The dunnock command cannot {}, so this one asks the server for the 
 
 
 async def _fields_of(request: Request) -> values.Fields:
-    return values.parsed(await _body_of(request))
+    return values.parsed(await values.body_of(request))
 
 
 _Body = Annotated[values.Fields, Depends(_fields_of)]
 
 
-def router(
-    model: Model, name: str, defaults: Mapping[str, Any], model_words: Sequence[str] = ()
-) -> APIRouter:
+def router(model: Model, desk: Desk, name: str, model_words: Sequence[str]) -> APIRouter:
     """The routes under `/playground` serve the page alone, and are no part of the API.
 
-    Args:
-        defaults: The options that were given as flags to `serve`.
-        model_words: What loads this model on a command line: its name, `--tokenizer` and the like.
+    `model_words` load this model on a command line: its name, `--tokenizer` and the like.
     """
     routes = APIRouter(include_in_schema=False)
-    desk = model._desk(defaults)
-    commands = Commands(model, desk, defaults, model_words)
+    commands = Commands(model, desk, model_words)
     files = {
         file.name: (file.read_bytes(), _TYPES[suffix])
-        for file in (resources.files("dunnock.server") / "static").iterdir()
+        for file in (resources.files("dunnock.server.playground") / "static").iterdir()
         if (suffix := PurePath(file.name).suffix) in _TYPES
     }
 
@@ -84,10 +78,7 @@ def router(
     @routes.post("/playground/defaults")
     def in_force(body: _Body) -> Json:
         ask = ask_of(body)
-        try:
-            return {"defaults": defaults_in_force(model, desk, ask.options, is_chat=ask.is_chat)}
-        except DunnockError as error:
-            raise as_api_error(error) from None
+        return {"defaults": defaults_in_force(desk, ask.options, is_chat=ask.is_chat)}
 
     @routes.post("/playground/command")
     def command(body: _Body, request: Request) -> Json:
@@ -100,7 +91,5 @@ def router(
             url = f"{base}v1/{'chat/' * ask.is_chat}completions"
             text = curl(url, body, with_key="authorization" in request.headers)
             return {"command": text, "note": _FOR_CURL.format(lack)}
-        except DunnockError as error:
-            raise as_api_error(error) from None
 
     return routes

@@ -26,7 +26,6 @@ class NoFlagError(Exception):
 class Commands:
     model: Model
     desk: Desk
-    defaults: Mapping[str, Any]
     model_words: Sequence[str]
 
     def dunnock(self, ask: Ask) -> str:
@@ -55,6 +54,8 @@ class Commands:
         roles = [message["role"] for message in ask.messages]
         if roles not in (["user"], ["system", "user"]):
             raise NoFlagError("take a conversation's earlier turns")
+        if any("name" in message for message in ask.messages):
+            raise NoFlagError("name who speaks")
         flags = {"system": "--system", "user": "--prompt"}
         return [w for each in ask.messages for w in _flag(flags[each["role"]], each["content"])]
 
@@ -62,7 +63,7 @@ class Commands:
         """The request's own, and those of the server's that have not given way to them."""
         given = {k: v for k, v in ask.options.items() if k not in _NO_PART_OF_THE_TEXT}
         wanted = dataclasses.replace(self.desk.options(given), draft=given.get("draft"))
-        kept = {k: v for k, v in self.defaults.items() if getattr(wanted, k) == v}
+        kept = {k: v for k, v in self.desk.defaults.items() if getattr(wanted, k) == v}
         if "draft" not in given:  # the server's only saves time, and may name a file
             kept.pop("draft_tokens", None)
             wanted = dataclasses.replace(wanted, draft_tokens=None)
