@@ -146,6 +146,18 @@ def test_home_trained_models_give_their_scripts_text(name):
     assert choice["logprobs"]["text_offset"][len(expected["prompt_ids"])] == len(prompt)
 
 
+@pytest.mark.parametrize("name", ["irex", "qa-q", "nanochat-2026-03"])
+def test_each_echoed_token_is_at_its_offset(name):
+    model, expected = reference(name)
+    with serving(model) as url:
+        fields = {"prompt": expected["prompt"].lower(), "temperature": 0, "max_tokens": 4}
+        (choice,) = choices(url, **fields, echo=True, logprobs=0)
+    text, found = choice["text"], choice["logprobs"]
+    ends = [*found["text_offset"][1:], len(text)]
+    parts = [text[start:end] for start, end in zip(found["text_offset"], ends, strict=True)]
+    assert parts == ["" if each in model.tokenizer.specials else each for each in found["tokens"]]
+
+
 def test_a_model_with_default_beams_and_a_two_way_prompt():
     model, expected = reference("irex-prefix")
     prompt = expected["prompt"]

@@ -329,7 +329,7 @@ def test_an_error_in_the_middle_of_a_text(visit, forks):
         return logits * math.nan if ids[-1] == C else logits
 
     ground = visit(forks, defaults={"processors": (diverging,)})
-    ground.run("?", temperature=0)
+    assert ground.run("?", temperature=0) == ["abc"]
     expect(ground.pane().get_by_role("alert")).to_contain_text("returned nan")
     ground.run("?", regex="ab")
     ground.choose(1, "x")

@@ -231,6 +231,13 @@ def test_other_routes_and_methods(url):
     assert wrong.headers["allow"] == "POST"
 
 
+def test_an_offer_of_http_2_is_declined_in_silence(url, caplog):
+    """Java's own client makes one with every request."""
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    assert HTTP.post(url + COMPLETIONS, json=SOUND[COMPLETIONS], headers=offer).is_success
+    assert not caplog.text
+
+
 def test_hosts_and_origins(model):
     with serving(model, hosts=["Models.example"]) as url:
         port = url.rpartition(":")[2]

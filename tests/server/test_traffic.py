@@ -132,6 +132,7 @@ def test_a_client_that_leaves_frees_its_place(tiny, brake, stream):
         reaches(url, "running_prompts", 0)
         reaches(url, "requests_total", 1, status="499")
         assert brake.tokens < limits.NEW_TOKENS
+        wait_until(lambda: not tiny._speaker.scheduler.pool.in_use)
         for _ in range(20):  # the place is free again by the time that an answer has come
             assert text_of(url, prompt="b", regex="ok", stream=stream) == "ok"
 

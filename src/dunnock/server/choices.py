@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dunnock.model import Contender, Piece, Step, Task, Tokenizer, TokenLogprob
+from dunnock.text.tokenizer import PieceTokenizer
 
 Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in, as JSON has no infinity
@@ -144,7 +145,12 @@ class TextChoice(Choice):
 
     def _prompt_offsets(self) -> list[int]:
         """The tokens of a template are no part of the text, so they take no room in it."""
-        tokenizer, stream, text = self._tokenizer, self._tokenizer.stream(), self._task.text()
+        tokenizer, text = self._tokenizer, self._task.text()
+        # A tokenizer's own stream is for answers, and the regex model's omits a prompt's tokens.
+        if isinstance(tokenizer, PieceTokenizer):
+            stream = PieceTokenizer.stream(tokenizer)
+        else:
+            stream = tokenizer.stream()
         specials = set(tokenizer.specials.values())
         fed, offsets, opening = "", [], 0
         for token in self._task.prompt:

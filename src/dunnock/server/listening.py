@@ -47,6 +47,9 @@ class _Connection(H11Protocol):
         # asyncio does this only for a socket that was made with its protocol's number.
         transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
+    def _get_upgrade(self) -> None:
+        """Some clients offer HTTP/2 with every request, and uvicorn would log each refusal."""
+
     def pause_writing(self) -> None:
         super().pause_writing()
         self._deadline = self.loop.call_later(limits.STALLED_SECONDS, self.transport.abort)
