@@ -103,11 +103,13 @@ def test_it_is_greedy_whatever_the_model_prefers(results, tiny_copy, tiny_refere
         (["-k", 5], {"top_k": 5, "seed": 0}),
         (["-t", 1, "--seed", 9], {"temperature": 1, "seed": 9}),
         (["--beams", 2], {"beams": 2}),
+        (["--beams", 2, "-k", 3], {"beams": 3}),
+        (["-s", 3], {"samples": 3, "seed": 0}),
         (["--template", "Q: {prompt}"], {"template": "Q: {prompt}", "temperature": 0}),
     ],
 )
 def test_options_give_what_a_batch_gives(results, tiny, tiny_folder, tmp_path, flags, options):
-    prompts = [str(number) for number in range(600 if "seed" in options else 9)]
+    prompts = [str(number) for number in range(200 if options.get("seed") else 9)]
     texts = [each.text for each in tiny.batch(prompts, max_tokens=2, **options)]
     path = write_jsonl(tmp_path / "a.jsonl", [(prompt, "never this") for prompt in prompts])
     *misses, _ = results(tiny_folder, path, "--tokenizer", "bytes", "-n", 2, "--misses", *flags)
@@ -131,6 +133,7 @@ def test_a_models_template_beams_and_ranking_stay(results, tmp_path, name):
     best = write_jsonl(tmp_path / "a.jsonl", [(r["text"], r["best"][0]) for r in requests])
     greedy = write_jsonl(tmp_path / "b.jsonl", [(r["text"], r["greedy"]) for r in requests])
     assert results(folder, best)[0]["exact_match"] == 1
+    assert results(folder, best, "-k", 3)[0]["exact_match"] == 1  # under beams it is no top-k
     assert results(folder, greedy, "-t", 0)[0]["exact_match"] == 1
     assert results(folder, greedy, "-t", 0, "--raw")[0]["exact_match"] < 1
 

@@ -9,13 +9,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dunnock.cli.option_flags import SHORT_K, given_options, in_force
+from dunnock.cli.option_flags import given_options, in_force
 from dunnock.cli.row_flags import check_row_flags
+from dunnock.cli.showing import checked_choices, options_for, with_k_settled
 from dunnock.cli.terminal import Output, report
 from dunnock.errors import DunnockError, shown
 from dunnock.model import LONGEST_CONTEXT, Model
 from dunnock.notices import logger
-from dunnock.options import Integer, checked, checked_options
+from dunnock.options import Integer, checked
 from dunnock.tools.batch.asking import Asking
 from dunnock.tools.evaluation.chance import without_chance
 from dunnock.tools.evaluation.corpus import open_corpus
@@ -111,15 +112,16 @@ class OnPairs(Measure):
 
     def __init__(self, arguments: argparse.Namespace, path: Path) -> None:
         check_row_flags(arguments)
-        given = given_options(arguments)
-        self._given = checked_options({"top_k" if k == SHORT_K else k: v for k, v in given.items()})
+        self._given = checked_choices(given_options(arguments))
         template = self._given.pop("template", "{prompt}" if arguments.raw else None)
         self._arguments, self._output, self._reported = arguments, Output(), set[BadRow]()
         self.path = path
         self._pairs = open_pairs(path, arguments.prompt, template, arguments.answer_column)
 
     def take(self, model: Model, load: Load) -> Figures:
-        options, arguments = without_chance(self._given, model.info.defaults), self._arguments
+        arguments, defaults = self._arguments, model.info.defaults
+        given = options_for(with_k_settled(self._given, defaults), defaults)
+        options = without_chance(given, defaults)
         asking = Asking(model, self._pairs.prompts, options, {}, arguments.chat, arguments.system)
         asking.check()
         logger.info("Options: %s", in_force(asking.resolved))
