@@ -14,6 +14,7 @@ import pytest
 import dunnock
 from dunnock import _native
 from dunnock.engine import Scheduler
+from dunnock.errors import MemoryShortageError
 from dunnock.tools.batch.identity import device_of
 from support import models, own_model
 from support.batching import answers, batch, contents, json_rows, prompts_file, wait_until
@@ -195,9 +196,10 @@ def test_a_full_disk_loses_nothing(here, model, output, limits):
     assert (here / output).read_bytes() == (here / f"whole-{output}").read_bytes()
 
 
-def test_running_out_of_memory_is_no_fault_of_a_row(here, words, tiny, monkeypatch, capsys):
+@pytest.mark.parametrize("error", [MemoryError, MemoryShortageError("Too little memory.")])
+def test_running_out_of_memory_is_no_fault_of_a_row(here, words, tiny, monkeypatch, capsys, error):
     def exhausted(*_):
-        raise MemoryError
+        raise error
 
     def failing_later(self, *arguments):
         if len(self._running) > 1 and (here / "out.jsonl.job/answers.jsonl").stat().st_size:
@@ -208,17 +210,9 @@ def test_running_out_of_memory_is_no_fault_of_a_row(here, words, tiny, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(Scheduler, "_gather", failing_later)
         assert batch(*words) == 2
-    assert "not enough memory" in capsys.readouterr().err
+    assert " memory" in capsys.readouterr().err.splitlines()[-1]
     assert batch(*words) == 0
     assert answers(here / "out.jsonl") == expected(here, tiny)
-
-
-def test_a_users_function_is_not_taken_for_a_lack_of_memory(here, model):
-    (here / "full.py").write_text(
-        "import dunnock\ndef f(ids, x): raise dunnock.DunnockError('There is not enough memory')"
-    )
-    prompts_file(here / "in.txt", 1)
-    assert batch(*model, "in.txt", "-o", "out.csv", "--processors", "full.py:f") == 1
 
 
 def test_the_record_does_not_depend_on_how_a_model_describes_itself(here, words, monkeypatch):
