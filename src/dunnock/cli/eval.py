@@ -10,7 +10,6 @@ from dunnock.cli.option_flags import add_option_flags
 from dunnock.cli.option_values import flag_of
 from dunnock.cli.row_flags import add_row_flags
 from dunnock.errors import DunnockError
-from dunnock.notices import notice
 from dunnock.options import FIELDS
 
 _OF_TEXTS = ("window", "stride", "specials", "kl_from")
@@ -137,8 +136,6 @@ def _hand_over(arguments: argparse.Namespace) -> int:
         raise DunnockError("Give the harness's arguments after --harness, such as --tasks NAME.")
     if importlib.util.find_spec("lm_eval") is None:
         raise DunnockError("--harness needs lm-eval. Run `pip install 'dunnock[eval]'`.")
-    if arguments.compile:
-        notice("--compile is not needed: Dunnock always runs on compiled kernels.")
     defaults = argparse.ArgumentParser()
     add_model_flags(defaults)
     given = {

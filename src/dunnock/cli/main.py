@@ -12,6 +12,7 @@ from dunnock.cli import batch, bench, chat, check, eval, inspect, pack, run, ser
 from dunnock.cli.option_flags import with_values_attached
 from dunnock.cli.terminal import report, show_notices
 from dunnock.errors import DunnockError
+from dunnock.notices import notice
 
 _COMMANDS = {
     "run": run,
@@ -65,6 +66,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parsed = _parse(sys.argv[1:] if arguments is None else arguments)
         debug = parsed.debug
         with show_notices(logging.ERROR if parsed.quiet else logging.INFO):
+            if getattr(parsed, "compile", False):
+                notice("--compile is not needed: Dunnock always runs on compiled kernels.")
             status: int = parsed.execute(parsed)
     except DunnockError as error:
         if debug:

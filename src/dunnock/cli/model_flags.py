@@ -9,7 +9,7 @@ from pathlib import Path
 from dunnock.errors import DunnockError, shown
 from dunnock.files import read_json
 from dunnock.model import LONGEST_CONTEXT, Model, load
-from dunnock.notices import logger, notice
+from dunnock.notices import logger
 from dunnock.tools.locate import locate
 
 
@@ -107,8 +107,6 @@ def chosen_settings(arguments: argparse.Namespace) -> dict[str, object]:
 
 
 def load_model(arguments: argparse.Namespace) -> Model:
-    if arguments.compile:
-        notice("--compile is not needed: Dunnock always runs on compiled kernels.")
     started = time.perf_counter()
     model = load(
         chosen_source(arguments),

@@ -14,7 +14,7 @@ from torch import Tensor
 from dunnock.backends.native.cores import usable_cpus
 from dunnock.backends.torch.graphs import CAPTURING, Graphs
 from dunnock.backends.torch.precision import full_precision
-from dunnock.errors import DunnockError
+from dunnock.errors import DunnockError, MemoryShortageError
 
 Work = Callable[[], None]
 
@@ -74,7 +74,9 @@ class Device:
             with UnlessOutOfMemory():  # the host may be as full as the device
                 vacate()
             self.release_memory()
-        raise DunnockError(f"There is too little memory on {self.place} for {subject}. {advice}.")
+        raise MemoryShortageError(
+            f"There is too little memory on {self.place} for {subject}. {advice}."
+        )
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         # A copy, as PyTorch takes neither read-only arrays nor negative strides.
