@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,12 +26,12 @@ from dunnock.loading import (
 )
 from dunnock.options import Integer, checked
 from dunnock.text import Tokenizer
-from dunnock.text.tokenizer import checked_ids
+from dunnock.text.tokenizer import PieceTokenizer, checked_ids
 
 __all__ = ["LONGEST_CONTEXT", "Chunk", "Completion", "Model", "Request", "Score", "load"]
 # For the server, which imports nothing from below this module. They are not public.
 __all__ += ["Contender", "Desk", "Job", "News", "Piece", "Step", "Task", "TokenLogprob"]
-__all__ += ["Tokenizer", "UnsoundError", "Watched"]
+__all__ += ["PieceTokenizer", "Tokenizer", "UnsoundError", "Watched"]
 
 
 def load(
@@ -86,6 +86,12 @@ class Model:
     def __repr__(self) -> str:
         return (
             f"<dunnock.Model {self.info.family}, {self.info.parameters:,} parameters, {self._how}>"
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise DunnockError(
+            "A model cannot be pickled or copied. Call dunnock.load in each process; threads can "
+            "share one."
         )
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:

@@ -1,10 +1,14 @@
 """Child processes of a program that has already used its model."""
 
 import multiprocessing
+import os
+import pickle
 import subprocess
 import sys
 
 import pytest
+
+import dunnock
 
 PROGRAM = """
 import multiprocessing, sys
@@ -23,6 +27,8 @@ WAYS = [
     {"regex": "[a-z]+"},
     {"drugs": {"A": 0.3}},
     {"samples": 3, "rank": "regex"},
+    {"samples": 3, "rank": "mbr"},
+    {"samples": 3, "rank": "mbr", "utility": "chrf-aggregate"},
 ]
 
 def answer(way):
@@ -64,3 +70,43 @@ def test_a_child_gives_the_same_texts_and_errors_and_the_parent_goes_on(
     done = subprocess.run(command, capture_output=True, text=True, timeout=180, check=False)
     assert done.returncode == 0, done.stderr
     assert "temperature must be" in done.stdout
+
+
+FORK_IN_A_STEP = """
+import os, signal, sys, threading
+import dunnock
+
+model = dunnock.load(sys.argv[1], "bytes")
+expected = model.generate("a", max_tokens=5, seed=0).tokens
+in_a_step, forked = threading.Event(), threading.Event()
+
+def wait(ids, logits):
+    in_a_step.set()
+    forked.wait()
+    return logits
+
+request = model.submit("a", max_tokens=5, seed=0, processors=[wait])
+threading.Thread(target=request.result).start()
+in_a_step.wait()
+if os.fork():
+    forked.set()
+    assert request.result().tokens == expected
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+signal.alarm(60)
+try:
+    model.generate("a")
+except dunnock.DunnockError as error:
+    print(error)
+assert dunnock.load(sys.argv[1], "bytes").generate("a", max_tokens=5, seed=0).tokens == expected
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_in_another_threads_step_is_told_to_load_again(tiny_folder):
+    command = [sys.executable, "-c", FORK_IN_A_STEP, tiny_folder]
+    assert "Load the model again" in subprocess.check_output(command, text=True, timeout=120)
+
+
+def test_a_model_is_not_sent_to_another_process(tiny):
+    with pytest.raises(dunnock.DunnockError, match="in each process"):
+        pickle.dumps(tiny)

@@ -10,8 +10,10 @@ than usual. So the path of a single token makes few calls and builds few objects
 """
 
 import functools
+import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
@@ -168,6 +170,8 @@ class Scheduler:
         self._driver: int | None = None  # the thread that is in a step
         self._stepped = threading.Condition()
         self._watchers = 0
+        self._is_abandoned = False  # in the middle of a step, by a thread that a fork left behind
+        _SCHEDULERS.add(self)
 
     @functools.cached_property
     def perturbed(self) -> Perturbed:
@@ -253,6 +257,12 @@ class Scheduler:
                     interrupt.deliver()
 
     def _watch_one_step(self) -> None:
+        if self._is_abandoned:
+            raise DunnockError(
+                "This process was forked while another thread was running the model, so its copy "
+                "is stuck in the middle of a step. Load the model again here, or fork while it is "
+                "idle."
+            )
         with self._stepped:
             self._watchers += 1
             try:
@@ -434,3 +444,18 @@ class Scheduler:
             job.done = True
             # These lead back to the job, and the cycle would keep a dropped model in memory.
             del job.method, job.on_finish
+
+
+_SCHEDULERS: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+
+
+def _forget_other_threads() -> None:
+    """Only the thread that forked lives on in the child."""
+    for each in _SCHEDULERS:
+        each._stepped, each._watchers = threading.Condition(), 0
+        if each._driving.locked() and each._driver != threading.get_ident():
+            each._is_abandoned, each._driver = True, None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)

@@ -5,8 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dunnock.model import Contender, Piece, Step, Task, Tokenizer, TokenLogprob
-from dunnock.text.tokenizer import PieceTokenizer
+from dunnock.model import Contender, Piece, PieceTokenizer, Step, Task, Tokenizer, TokenLogprob
 
 Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in, as JSON has no infinity

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,9 @@ from dunnock.decoding.users import called, name_of
 from dunnock.errors import DunnockError, shown
 
 _PAIRS_AT_ONCE = 1 << 18  # bounds memory, and the wait for Ctrl-C
+# fastchrf's threads do not survive a fork, and a child would wait for them for ever. It does the
+# smallest piece of work in the caller's thread.
+_PROCESS_WITH_THREADS = os.getpid()
 
 
 def expected_utilities(texts: Sequence[str], utility: str | Callable[..., Any]) -> list[float]:
@@ -24,7 +28,8 @@ def expected_utilities(texts: Sequence[str], utility: str | Callable[..., Any]) 
     elif utility == "chrf-aggregate":
         import fastchrf
 
-        (means,) = fastchrf.aggregate_chrf([distinct], [list(texts)])
+        groups = [distinct] if os.getpid() == _PROCESS_WITH_THREADS else [[t] for t in distinct]
+        means = [m for each in groups for m in fastchrf.aggregate_chrf([each], [list(texts)])[0]]
     else:
         rows = _users_rows(distinct, utility) if callable(utility) else _chrf_rows(distinct)
         # An exact sum does not depend on its order, so true ties stay ties.
@@ -36,6 +41,10 @@ def expected_utilities(texts: Sequence[str], utility: str | Callable[..., Any]) 
 def _chrf_rows(texts: list[str]) -> Iterator[list[float]]:
     import fastchrf
 
+    if os.getpid() != _PROCESS_WITH_THREADS:
+        for text in texts:
+            yield [fastchrf.pairwise_chrf([[text]], [[other]])[0][0][0] for other in texts]
+        return
     rows = max(_PAIRS_AT_ONCE // len(texts), 1)
     for start in range(0, len(texts), rows):
         yield from fastchrf.pairwise_chrf([texts[start : start + rows]], [texts])[0]
