@@ -10,22 +10,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dunnock.plan import FUNCTIONS, Floats, Int8, Matrix, Plan, Value, ops
+from dunnock.store.costs import check_costs
 from dunnock.store.fields import require
 from dunnock.store.forms import NAMES
 
 Shape = tuple[int, ...]
 
 _MOST_ELEMENTS = 1 << 26
+_MOST_POSITIONS = 1 << 24  # as in native/runner/step.cpp
+_MOST_MAP_VALUES = 128  # as in native/runner/formula.h
+_MOST_CHANNELS = 1 << 16  # as in native/cache.cpp
+_LONGEST_CHAIN = 256  # of movers, which `is_integer` follows by recursion
 _MOVERS = ops.Shift | ops.Reshape | ops.Take | ops.Pick | ops.Map  # these take either type
 
 
 def check_plan(plan: Plan, context: int, vocabulary: int, given: Sequence[int] = ()) -> None:
     """Raises a ValueError that names the first fault. `given` has the size of its `Given` op."""
+    require(context <= _MOST_POSITIONS, f"its context is {context:,}")
     _check_values(plan, context)
+    check_costs(plan)
     sizes = [value.size for value in plan.values if isinstance(value.op, ops.Given)]
     require(sizes == list(given), "it takes other inputs than it should")
     require(not any(isinstance(v.op, ops.Port) for v in plan.values), "a port is outside a scan")
-    _ = plan.layout  # which checks the numbers of the channels and states
+    layout = plan.layout  # which checks the numbers of the channels and states
+    require(len(layout.channels) <= _MOST_CHANNELS, "its cache has too many channels")
     for value in plan.nested_values:
         if (length := _indexed_length(value)) is not None:
             needed = _length_needed(value.operands[-1], context, vocabulary)
@@ -58,7 +66,11 @@ def _length_needed(indices: Value, context: int, vocabulary: int) -> int:
 
 
 def _check_values(plan: Plan, context: int) -> None:
+    chains: dict[Value, int] = {}
     for number, value in enumerate(plan.values):
+        if value.operands and isinstance(value.op, _MOVERS) and not isinstance(value.op, ops.Map):
+            chains[value] = 1 + chains.get(value.operands[0], 0)
+            require(chains[value] <= _LONGEST_CHAIN, f"value {number} ends too long a run of views")
         try:
             sound = value.size <= _MOST_ELEMENTS and _has_types(value) and _fits(value, context)
         except (ValueError, IndexError):  # the wrong number of operands or of axes
@@ -104,6 +116,7 @@ def _fits(value: Value, context: int) -> bool:
             rows, columns = op.matrices[0].shape
             return (
                 len(set(map(_format, op.matrices))) == 1
+                and not any(getattr(each, "kept_columns", ()) for each in op.matrices)
                 and x in ((columns,), (count, columns))
                 and shape == (count, rows)
                 and _has_shape(op.biases, (len(op.matrices), rows))
@@ -146,7 +159,8 @@ def _fits(value: Value, context: int) -> bool:
             (x,) = shapes
             if len(op.indices) != value.size:
                 return False
-            return min(op.indices) >= 0 and max(op.indices) < math.prod(x)
+            ends = (op.indices[0], op.indices[-1]) if isinstance(op.indices, range) else op.indices
+            return min(ends) >= 0 and max(ends) < math.prod(x)
         case ops.Concat():
             return sum(map(math.prod, shapes)) == value.size
         case ops.Pick():
@@ -163,8 +177,7 @@ def _has_shape(array: NDArray[np.float32] | None, shape: Shape) -> bool:
 
 
 def _format(matrix: Matrix) -> object:
-    dtype, kept = getattr(matrix, "dtype", None), getattr(matrix, "kept_columns", ())
-    return type(matrix), matrix.shape, dtype, kept
+    return type(matrix), matrix.shape, getattr(matrix, "dtype", None)
 
 
 @functools.cache
@@ -181,7 +194,7 @@ def _runs(op: ops.Map, operands_are_integers: Sequence[bool]) -> bool:
         if [integers[each] for each in arguments] != [function == "to_float"] * _arity(function):
             return False
         integers.append(function == "to_int")
-    return bool(op.program)
+    return bool(op.program) and len(integers) <= _MOST_MAP_VALUES
 
 
 def _attends(op: ops.Attention, shapes: Sequence[Shape], shape: Shape, context: int) -> bool:

@@ -25,6 +25,7 @@ from dunnock.store.fields import require, tensor_of, typed, whole
 T = TypeVar("T")
 
 _CHUNK_WEIGHTS = 1 << 20
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _TRITS_PER_BYTE = 5
 _PLACES = (3 ** np.arange(_TRITS_PER_BYTE)).astype(np.uint8)
 _TRITS = (np.arange(256)[:, None] // _PLACES % 3 - 1).astype(np.int8)  # [byte, 5]
@@ -142,6 +143,7 @@ def read_matrix(record: Any, tensors: Mapping[str, Tensor]) -> Matrix:
 def _read_floats(record: Any, tensors: Mapping[str, Tensor]) -> Matrix:
     parts = [tensors[name] for name in typed(record["parts"], list)]
     first = tensor_of(parts[0], WEIGHT_DTYPES, (None, None))
+    require(all(part.size for part in parts), "a matrix has an empty part")
     return Floats(tuple(tensor_of(part, [first.dtype], (None, first.shape[1])) for part in parts))
 
 
@@ -190,4 +192,6 @@ def _read_ternary(record: Any, tensors: Mapping[str, Tensor]) -> Matrix:
         trits = _TRITS.take(packed[start:stop], axis=0).reshape(-1, width * _TRITS_PER_BYTE)
         return np.ascontiguousarray(trits[:, :columns])
 
-    return Ternary((packed.shape[0], columns), read, typed(record["scale"], float))
+    scale = typed(record["scale"], float)
+    require(not abs(scale) > _LARGEST_FLOAT32, f"a matrix has the scale {scale}")
+    return Ternary((packed.shape[0], columns), read, scale)

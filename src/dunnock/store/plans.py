@@ -5,10 +5,12 @@ shared, even between plans. An op comes after those of its body, and a value aft
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, assert_never
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dunnock.checkpoints import Tensor
 from dunnock.errors import shown
@@ -20,6 +22,8 @@ from dunnock.store.forms import FORMS, NAMES, Field, Form, Kind, Later, Maybe, S
 from dunnock.store.matrices import Entries, read_matrix, write_matrix
 
 _MOST_LISTED_INDICES = 16
+_MOST_AXES = 16
+_MOST_WEIGHTS_PER_BYTE = 32  # matrices may share tensors, but not without end
 
 
 class PlanWriter:
@@ -94,6 +98,12 @@ class PlanReader:
     def __init__(self, matrices: object, ops: object, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
         self._matrices = [read_matrix(record, tensors) for record in typed(matrices, list)]
+        weights = sum(math.prod(matrix.shape) for matrix in self._matrices)
+        size = sum(tensor.size * tensor.dtype.itemsize for tensor in tensors.values())
+        require(weights <= _MOST_WEIGHTS_PER_BYTE * size, "its matrices repeat its tensors")
+        # However many ops name a tensor, it is read once.
+        self._arrays: dict[str, NDArray[np.float32]] = {}
+        self._listed: dict[str, tuple[int, ...]] = {}
         self._ops: list[Op] = []
         for record in typed(ops, list):
             fields = dict(typed(record, dict))
@@ -104,11 +114,12 @@ class PlanReader:
     def plan(self, record: Any) -> Plan:
         values: list[Value] = []
         for op, operands, shape in record["values"]:
+            require(len(typed(shape, list)) <= _MOST_AXES, f"a value has over {_MOST_AXES} axes")
             values.append(
                 Value(
                     numbered(self._ops, op),
                     tuple(numbered(values, each) for each in typed(operands, list)),
-                    tuple(whole(length, 1) for length in typed(shape, list)),
+                    tuple(whole(length, 1) for length in shape),
                 )
             )
         outputs = {name: numbered(values, n) for name, n in typed(record["outputs"], dict).items()}
@@ -141,7 +152,9 @@ class PlanReader:
             case Kind.INDICES:
                 return self._indices(value)
             case Kind.ARRAY:
-                return tensor_of(self._tensors[value], [np.float32], None).read()
+                if value not in self._arrays:
+                    self._arrays[value] = tensor_of(self._tensors[value], [np.float32], None).read()
+                return self._arrays[value]
             case Kind.MATRIX:
                 return numbered(self._matrices, value)
             case Kind.PLAN:
@@ -154,9 +167,11 @@ class PlanReader:
             return range(*(typed(value[name], int) for name in ("start", "stop", "step")))
         if isinstance(value, list):
             return tuple(map(whole, value))
-        indices = tensor_of(self._tensors[value], [np.int64], (None,)).read()
-        require((indices >= 0).all(), "an index is negative")
-        return tuple(indices.tolist())
+        if value not in self._listed:
+            indices = tensor_of(self._tensors[value], [np.int64], (None,)).read()
+            require((indices >= 0).all(), "an index is negative")
+            self._listed[value] = tuple(indices.tolist())
+        return self._listed[value]
 
 
 def _instruction(function: object, arguments: object) -> Instruction:

@@ -9,7 +9,7 @@ import numpy as np
 from dunnock.checkpoints import Tensor
 from dunnock.errors import DunnockError, shown
 from dunnock.store.container import NewerError, entry_of
-from dunnock.store.fields import tensor_of, typed, whole
+from dunnock.store.fields import require, tensor_of, typed, whole
 from dunnock.store.matrices import Entries
 from dunnock.text import Tokenizer
 from dunnock.text.recipes import BUILDERS
@@ -47,6 +47,7 @@ def write_tokenizer(tokenizer: Tokenizer, entries: Entries) -> dict[str, object]
 
 def read_tokenizer(record: Any, tensors: Mapping[str, Tensor], path: Path) -> Tokenizer:
     if (kind := typed(record["kind"], str)) == "two_sided":
+        require(record["english"]["kind"] != kind, "its tokenizer has too many sides")
         return TwoSided(read_tokenizer(record["english"], tensors, path))
     if kind not in BUILDERS:
         raise NewerError(f"a tokenizer of the kind {shown(kind)}")

@@ -1,8 +1,10 @@
 """Places values in a row's frame, reusing the room of those that are no longer needed."""
 
 from dunnock import _native
+from dunnock.errors import DunnockError
 
 _LINE_FLOATS = 16
+_MOST_FLOATS = 1 << 28  # as in native/require.h
 
 
 class Frame:
@@ -17,6 +19,11 @@ class Frame:
             if start - offset >= size:
                 break
             offset = end
+        if offset + size > _MOST_FLOATS:
+            raise DunnockError(
+                f"This model holds over {_MOST_FLOATS:,} floats at once for one token, which is "
+                "the limit."
+            )
         self._ends[offset] = offset + size
         return _native.Slot(_native.FRAME, offset, width)
 
