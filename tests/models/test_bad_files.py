@@ -10,6 +10,7 @@ import tokenizers
 import dunnock
 from dunnock.checkpoints import hub, open_checkpoint
 from support.models import edit_json, edit_tensors, save_random
+from support.originals import save_nanogpt
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -30,7 +31,11 @@ def refused(cause, source, tokenizer="bytes", **arguments):
         ({"num_hidden_layers": 3}, "lacks model.layers.2"),
         ({"num_hidden_layers": 10**8}, "lacks model.layers.2"),
         ({"num_hidden_layers": 1}, "does not use: model.layers.1"),
-        ({"num_attention_heads": 2**27, "head_dim": 2**27}, "shape"),
+        ({"num_attention_heads": 2**27, "head_dim": 2**16}, "shape"),
+        ({"head_dim": 2**27}, "heads are 134,217,728 wide"),
+        ({"rope_theta": 5e-324}, "rope_theta"),
+        ({"rope_scaling": {"type": "linear", "factor": 1e-40}}, "factor"),
+        ({"rope_scaling": {"type": "default"}, "rope_parameters": {"rope_theta": "a"}}, "theta"),
         ({"attention_bias": True}, "lacks .*q_proj.bias"),
         ({"rms_norm_eps": -1}, "rms_norm_eps"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope'.*yarn"),
@@ -108,8 +113,9 @@ def test_bad_shards(tmp_path):
     refused("repeats tensors", tmp_path)
     second.unlink()
     refused(f"{second.name} is missing", tmp_path)
-    edit_json(tmp_path / "model.safetensors.index.json", weight_map={"x": "../other.safetensors"})
-    refused("not a file beside it", tmp_path)
+    for name in ("../other.safetensors", "", "\0", "\ud800"):
+        edit_json(tmp_path / "model.safetensors.index.json", weight_map={"x": name})
+        refused("not a file beside it", tmp_path)
 
 
 def test_a_file_that_changes_is_noticed_while_loading_and_harmless_after(tiny_copy):
@@ -208,3 +214,9 @@ def test_a_named_tokenizer_may_be_smaller_or_larger(tiny_folder, tmp_path, caplo
     assert (larger.logits([1])[0, 256:] == -np.inf).sum() == 44
     with pytest.raises(dunnock.DunnockError, match=r"'w256', token 256.*only 256"):
         larger.generate("w1 w256")
+
+
+@pytest.mark.parametrize("dataset", ["a\0/*", "\ud800", "*/" * 2000])
+def test_a_data_sets_name_may_be_anything(tmp_path, dataset):
+    path = save_nanogpt(tmp_path / "ckpt.pt", config={"dataset": dataset})
+    assert dunnock.load(path).tokenizer.size == 256

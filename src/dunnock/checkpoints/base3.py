@@ -27,7 +27,7 @@ def read_base3(file: WeightFile) -> Checkpoint:
         tensors = dict(meta["high_prec"])
         order = [(str(name), tuple(map(int, shape))) for name, shape in meta["weight_order"]]
         scales = {name: _scale(meta["scales"][name]) for name, _ in order}
-        sound = all(isinstance(each, Tensor) for each in tensors.values())
+        sound = all(isinstance(k, str) and isinstance(v, Tensor) for k, v in tensors.items())
         sound &= all(shape and min(shape) > 0 for _, shape in order)
     except (TypeError, ValueError, LookupError, OverflowError):
         sound = False
@@ -49,7 +49,10 @@ def read_base3(file: WeightFile) -> Checkpoint:
 
 
 def _scale(value: Tensor | float) -> float:
-    return float(to_float32(value.read()).item() if isinstance(value, Tensor) else value)
+    scale = float(to_float32(value.read()).item() if isinstance(value, Tensor) else value)
+    if abs(scale) > float(np.finfo(np.float32).max):
+        raise OverflowError
+    return scale
 
 
 def _trits(file: WeightFile, offset: int, shape: tuple[int, ...], scale: float) -> Tensor:

@@ -34,7 +34,7 @@ def shards_of(weights: Path) -> list[Path]:
     if not isinstance(places, dict) or not places:
         raise DunnockError(f"{weights} has no weight_map. Copy or download it again.")
     for name in places.values():
-        if not isinstance(name, str) or Path(name).name != name or "\0" in name:
+        if not (isinstance(name, str) and name.isprintable() and Path(name).name == name != ""):
             raise DunnockError(f"{weights} names {shown(name)}, which is not a file beside it.")
     return [weights.with_name(name) for name in sorted(set(places.values()))]
 

@@ -5,6 +5,7 @@ Tensors stay in the file until they are read, so optimiser state costs nothing.
 
 import functools
 import io
+import math
 import struct
 import zipfile
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from dunnock.checkpoints import torchscript
 from dunnock.checkpoints.tensor import Tensor
-from dunnock.checkpoints.unpickling import Builder, Unpickler
+from dunnock.checkpoints.unpickling import Builder, Unpickler, no_tuple
 from dunnock.checkpoints.weight_file import WeightFile
 from dunnock.dtypes import BFLOAT16
 from dunnock.errors import DunnockError
@@ -26,6 +27,9 @@ from dunnock.files import opened
 _ZIP = b"PK\3\4"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of a member's name and extra field
+_MOST_AXES = 32
+_MOST_REPEATED = 1 << 24  # elements of an expanded tensor, beyond those that are stored
+_FREE_UNPACKED, _MOST_COMPRESSION = 1 << 26, 20  # of a pickle that someone has zipped
 _STORAGES: dict[str, Any] = {
     "torch.DoubleStorage": np.float64,
     "torch.FloatStorage": np.float32,
@@ -73,11 +77,21 @@ def _tensor(
         reach = sum((length - 1) * stride for length, stride in zip(lengths, strides, strict=True))
         return reach + 1 if all(lengths) else 0
 
-    sound = all(isinstance(number, int) and number >= 0 for number in (offset, *shape, *strides))
-    if not sound or (span(shape) and (offset + span(shape)) * size > storage.size):
+    sound = all(type(each) is int and 0 <= each < 1 << 48 for each in (offset, *shape, *strides))
+    if not sound or len(shape) > _MOST_AXES:
+        raise ValueError("a tensor has an impossible shape")
+    if (reach := span(shape)) and (offset + reach) * size > storage.size:
         raise ValueError("a tensor lies outside its storage")
 
+    # A vast mask that is never read does no harm.
+    is_vast = math.prod(filter(None, shape)) > reach + _MOST_REPEATED
+
     def read_rows(start: int, stop: int) -> NDArray[Any]:
+        if is_vast:
+            raise DunnockError(
+                f"The checkpoint stretches {reach:,} stored numbers to a tensor of the shape "
+                f"{list(shape)}. Copy it again, or save that tensor's .contiguous()."
+            )
         lengths = (stop - start, *shape[1:]) if shape else ()
         if not span(lengths) or storage.read is None:
             return np.zeros(lengths, element)
@@ -119,8 +133,10 @@ class _TorchUnpickler(Unpickler):
 
     def persistent_load(self, identity: Any) -> object:
         if identity[0] != "storage":  # the legacy format also stores a module's source text
-            return identity[1]
+            return no_tuple(identity[1])
         _, kind, key, _device, count, *view = identity
+        if type(key) not in (str, int) or type(count) is not int or count < 0:
+            raise ValueError("a storage has no name or no size")
         if any(view):
             raise ValueError("a view of a storage, from before PyTorch 0.4")
         dtype = np.dtype(_STORAGES.get(kind.class_name, np.uint8))
@@ -140,7 +156,8 @@ def _read_flat(file: WeightFile, stream: BinaryIO) -> Any:
     _require_little_endian(file, isinstance(system, dict) and system.get("little_endian"))
     unpickler = _TorchUnpickler(stream, file.path)
     content, keys = unpickler.read(), _TorchUnpickler(stream, file.path).read()
-    if not isinstance(keys, list) or sorted(map(str, keys)) != sorted(map(str, unpickler.storages)):
+    listed = keys if isinstance(keys, list) else [None]
+    if sorted(map(repr, listed)) != sorted(map(repr, unpickler.storages)):
         raise DunnockError(f"{file.path} is damaged: its tensors have no data. Copy it again.")
     end = stream.tell()
     for key in keys:
@@ -185,13 +202,22 @@ def _read_member(
     file: WeightFile, member: zipfile.ZipInfo, offset: int, count: int
 ) -> NDArray[np.uint8]:
     if member.compress_type != zipfile.ZIP_STORED:  # someone has zipped it again
-        return np.frombuffer(_unpacked(file, member, offset + count), np.uint8)[offset:].copy()
+        if len(content := _unpacked(file, member, offset + count)) < offset + count:
+            raise DunnockError(f"{file.path} is damaged: a tensor is cut short. Copy it again.")
+        return np.frombuffer(content, np.uint8)[offset:].copy()
     header = file.read(member.header_offset, _LOCAL_HEADER.size)
     start = member.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(header.tobytes()))
     return file.read(start + offset, count)
 
 
-def _unpacked(file: WeightFile, member: zipfile.ZipInfo, count: int = -1) -> bytes:
+def _unpacked(file: WeightFile, member: zipfile.ZipInfo, count: int | None = None) -> bytes:
+    if count is None and (count := member.file_size) > max(
+        _FREE_UNPACKED, _MOST_COMPRESSION * min(member.compress_size, file.size)
+    ):
+        raise DunnockError(
+            f"{file.path} claims that a part of it unpacks to {count:,} bytes. Copy it again, or "
+            "name the file as torch.save wrote it."
+        )
     try:
         with zipfile.ZipFile(file.path) as archive, archive.open(member) as stream:
             return stream.read(count)

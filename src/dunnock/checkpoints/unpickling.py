@@ -5,6 +5,7 @@ class. Instances of stand-ins become dictionaries of their fields.
 """
 
 import _compat_pickle
+import io
 import pickle
 import posixpath
 import sys
@@ -14,9 +15,16 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from dunnock.checkpoints.pickle_limits import next_pickle
 from dunnock.errors import DunnockError
 
 Builder = Callable[..., object]
+
+# Of the result, with each shared part counted wherever it occurs, as all that walks it will.
+_MOST_ITEMS = 1 << 24
+_MOST_NESTING = 200
+_SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+_CONTAINERS = (list, tuple, set, frozenset, dict)
 
 
 class Fields(dict[Any, Any]):
@@ -67,7 +75,8 @@ def _from_buffer(content: Any, dtype: _StandIn, shape: tuple[int, ...], order: A
     if code[0] not in "biufcU":
         return None
     array = np.frombuffer(content, np.dtype(code).newbyteorder(byte_order))
-    return array.reshape(shape, order=order).tolist()
+    # An empty array may claim any number of rows.
+    return array.reshape(shape, order=order).tolist() if array.size else []
 
 
 class _Mapping(dict[Any, Any]):
@@ -75,6 +84,17 @@ class _Mapping(dict[Any, Any]):
 
     def __setstate__(self, state: object) -> None:
         pass
+
+
+class _Elements(list[object]):
+    """Stands for a tuple that a call gives, whose hash `pickle_limits` could not foresee."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+
+def no_tuple(value: object) -> object:
+    return _Elements(value) if isinstance(value, tuple) else value
 
 
 def _same(value: object = ()) -> object:
@@ -113,8 +133,7 @@ class Unpickler(pickle.Unpickler):
     """`builders` adds to the names that are known."""
 
     def __init__(self, file: BinaryIO, path: Path, builders: Mapping[str, Builder]) -> None:
-        super().__init__(file, encoding="latin-1")
-        self._path = path
+        self._file, self._path = file, path
         self._builders = {**_PLAIN, **builders}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -128,7 +147,7 @@ class Unpickler(pickle.Unpickler):
             builder = posixpath.join
         if builder:
             # A fresh function, as a pickle can set attributes on whatever it is given.
-            return _named(full_name, lambda *arguments: builder(*arguments))
+            return _named(full_name, lambda *arguments: no_tuple(builder(*arguments)))
         is_data = full_name in _DATA or self.is_data(module, name)
         if not is_data and package in sys.stdlib_module_names and package != "__main__":
             raise self._refusal(full_name)
@@ -154,7 +173,10 @@ class Unpickler(pickle.Unpickler):
 
     def read(self) -> Any:
         try:
-            return _plain(self.load(), {})
+            # From a stream that it can peek into, the reader takes many opcodes at once.
+            stream = io.BufferedReader(io.BytesIO(next_pickle(self._file)))
+            super().__init__(stream, encoding="latin-1")
+            return _Plain().of(self.load())
         except DunnockError:
             raise
         except Exception as error:  # a damaged pickle can raise anything
@@ -172,37 +194,52 @@ def _named(name: str, function: Builder) -> Builder:
     return function
 
 
-def _plain(value: Any, done: dict[int, tuple[object, object]]) -> Any:
+class _Plain:
     """Shared parts stay shared. A part's link to what holds it becomes None, so nothing loops."""
-    if isinstance(value, _Array):
-        return _plain(value.value, done)
-    if callable(value):
-        return getattr(value, "class_name", None)
-    if not isinstance(value, list | tuple | set | frozenset | dict):
-        return value
-    if id(value) not in done:
-        done[id(value)] = value, None  # it is kept, so that nothing else takes its id
-        done[id(value)] = value, _plain_container(value, done)
-    return done[id(value)][1]
 
+    def __init__(self) -> None:
+        # By id: the part, so that nothing else takes that id; its result; its items; its depth.
+        self._done: dict[int, tuple[object, object, int, int]] = {}
+        self._items = 0  # so far
+        self._depth = 0  # of the deepest part yet, in the container in hand
 
-def _plain_container(value: Any, done: dict[int, tuple[object, object]]) -> Any:
-    if not isinstance(value, dict):
-        return [_plain(each, done) for each in value]
-    items = dict(value)
-    result: dict[Any, Any] = {}
-    if isinstance(value, _StandIn):
-        states = value.state if isinstance(value.state, tuple) else (value.state,)  # with slots
-        fields = [state for state in states if isinstance(state, dict)]
-        if not fields and not items:
-            # An enum, a device or a named tuple, say, which is no more than what it was given.
-            content = getattr(value, "elements", None) or value.arguments or states
-            return _plain(content[0] if len(content) == 1 else content, done)
-        for state in fields:
-            items |= state
-        if value.class_name.startswith("omegaconf."):  # each node wraps its value
-            return _plain(items.get("_content", items.get("_val")), done)
-        result = Fields()
-        result.class_name = value.class_name
-    result.update((key, _plain(each, done)) for key, each in items.items())
-    return result
+    def of(self, value: Any) -> Any:
+        if not isinstance(value, _CONTAINERS):
+            if isinstance(value, _Array):
+                return self.of(value.value)
+            return getattr(value, "class_name", None) if callable(value) else value
+        before, beside = self._items, self._depth
+        if id(value) not in self._done:
+            self._done[id(value)] = value, None, 0, 0
+            self._depth = 0
+            result = self._container(value)
+            self._done[id(value)] = value, result, self._items - before, self._depth + 1
+        _, result, items, depth = self._done[id(value)]
+        self._items, self._depth = before + items, max(beside, depth)
+        if self._items > _MOST_ITEMS or depth > _MOST_NESTING:
+            raise ValueError(f"it is past {_MOST_ITEMS:,} items, or {_MOST_NESTING} levels")
+        return result
+
+    def _container(self, value: Any) -> Any:
+        if not isinstance(value, dict):
+            self._items += len(value)
+            return [each if type(each) in _SCALARS else self.of(each) for each in value]
+        items = dict(value)
+        result: dict[Any, Any] = {}
+        if isinstance(value, _StandIn):
+            states = value.state if isinstance(value.state, tuple) else (value.state,)  # with slots
+            fields = [state for state in states if isinstance(state, dict)]
+            if not fields and not items:
+                # An enum, a device or a named tuple, say, which is no more than what it was given.
+                content = getattr(value, "elements", None) or value.arguments or states
+                return self.of(content[0] if len(content) == 1 else content)
+            for state in fields:
+                items |= state
+            if value.class_name.startswith("omegaconf."):  # each node wraps its value
+                return self.of(items.get("_content", items.get("_val")))
+            result = Fields()
+            result.class_name = value.class_name
+        self._items += len(items)
+        for key, each in items.items():
+            result[key] = each if type(each) in _SCALARS else self.of(each)
+        return result

@@ -9,14 +9,14 @@ from dunnock.checkpoints import Checkpoint
 from dunnock.families.activations import ACTIVATIONS, sigmoid, tanh
 from dunnock.families.blocks import DEFAULT_RMS_EPSILON, expert_layer
 from dunnock.families.family import Description, Tokenizers
-from dunnock.families.rope import frequencies
+from dunnock.families.rope import ROPE_SETTING, frequencies
 from dunnock.families.settings import Settings
 from dunnock.families.weights import Weights
 from dunnock.options import Number, Text
 from dunnock.plan import Floats, Value
 from dunnock.text import Tokenizer
 
-_POSITIVE = Number(0, above_least=True)
+_CAP = Number(1e-30, 1e30)  # within float32
 _BIGRAM_MULTIPLIERS = (36313, 27191)
 
 
@@ -70,15 +70,15 @@ def describe(checkpoint: Checkpoint, settings: Settings, weights: Weights) -> De
     settings.require(set(pattern.upper()) <= {"S", "L"}, "window_pattern may hold only S and L")
     if has_gates and generation.gate_range == 2:
         cap = settings.assumed(
-            "softcap", _POSITIVE, 15, "From 2 to 8 March 2026 it was --set softcap=20."
+            "softcap", _CAP, 15, "From 2 to 8 March 2026 it was --set softcap=20."
         )
     else:
-        cap = settings.get("softcap", _POSITIVE, 15)
+        cap = settings.get("softcap", _CAP, 15)
     has_experts = bool(weights.matching(r".*\.experts\.c_fc"))
     activation = ACTIVATIONS[
         settings.choice("activation", ACTIVATIONS, "gelu" if has_experts else "relu2")
     ]
-    base = settings.get("rope_base", _POSITIVE, generation.rope_base)
+    base = settings.get("rope_base", ROPE_SETTING, generation.rope_base)
     rope = plan.rotary(-frequencies(size, base), adjacent=False)  # it turns the other way
     token, channels = plan.token(), itertools.count()
 

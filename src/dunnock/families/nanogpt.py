@@ -1,5 +1,6 @@
 """nanoGPT, and nanoMoE and nanochat-MoE, which are nanoGPT with experts in some layers."""
 
+import glob
 from collections.abc import Mapping
 from typing import Any
 
@@ -65,7 +66,8 @@ def describe(checkpoint: Checkpoint, settings: Settings, weights: Weights) -> De
         tokenizers = Tokenizers(("tokenizer.pkl", "tokenizer/tokenizer.pkl"), or_gpt2=True)
         return Description("nanochat-MoE", logits, context, tokenizers, _question_and_answer)
     dataset = checkpoint.settings.get("dataset")
-    own_meta = f"data/{dataset if isinstance(dataset, str) and dataset else '*'}/meta.pkl"
+    is_name = isinstance(dataset, str) and dataset.isprintable() and 0 < len(dataset) < 256
+    own_meta = f"data/{glob.escape(str(dataset)) if is_name else '*'}/meta.pkl"
     tokenizers = Tokenizers((own_meta, "meta.pkl", "tokenizer.json", "input.txt"), or_gpt2=True)
     family = "nanoMoE" if has_experts else "nanoGPT"
     return Description(family, logits, context, tokenizers, plain_continuation)

@@ -1,6 +1,7 @@
 """RoPE's frequencies, and the ways in which Hugging Face configs rescale them."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,10 @@ from dunnock.options import Flag, Kind, Number, checked
 from dunnock.plan import Rotary, rotary
 
 Frequencies = NDArray[np.floating[Any]]
-_POSITIVE = Number(0, above_least=True)
+_LARGEST_HEAD = 1 << 17  # as for the inputs of a matrix
+# Far past any model's, yet such that no step on the way to a frequency overflows.
+ROPE_SETTING = Number(1e-6, 1e15)
+_WEIGHT = Number(0, 1e15)
 
 
 def frequencies(size: int, base: float) -> Frequencies:
@@ -40,13 +44,15 @@ class _Scaling:
             )
         self.settings, self.head_size, self.context = settings, head_size, context
         self.unread: dict[str, Any] = dict(old or new or {})
-        self.base = settings.get("rope_theta", _POSITIVE)
-        recorded_base = self.take("rope_theta", (new or {}).get("rope_theta"))
+        self.base = settings.get("rope_theta", ROPE_SETTING)
+        if self.unread.get("rope_theta") is None:
+            self.unread["rope_theta"] = (new or {}).get("rope_theta")
+        recorded_base = self.take("rope_theta")
         if not (self.base and settings.is_overridden("rope_theta")):
             self.base = settings.used["rope_theta"] = recorded_base or self.base or 10000.0
         self.plain = frequencies(head_size, self.base)
 
-    def take(self, name: str, default: Any = None, kind: Kind = _POSITIVE) -> Any:
+    def take(self, name: str, default: Any = None, kind: Kind = ROPE_SETTING) -> Any:
         value = self.unread.pop(name, None)
         return default if value is None else checked(f"RoPE's setting {name}", kind, value)
 
@@ -92,19 +98,20 @@ def _yarn(scaling: _Scaling) -> tuple[Frequencies, float]:
     scaling.settings.require(scaling.base > 1, "YaRN needs a rope_theta above 1")
 
     def pair_that_makes(turns: float) -> float:
-        return size * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(scaling.base))
+        period = min(original / (turns * 2 * math.pi), sys.float_info.max)
+        return size * math.log(period) / (2 * math.log(scaling.base))
 
-    first = pair_that_makes(scaling.take("beta_fast", kind=Number(0)) or 32)
-    last = pair_that_makes(scaling.take("beta_slow", kind=Number(0)) or 1)
+    first = pair_that_makes(scaling.take("beta_fast", kind=_WEIGHT) or 32)
+    last = pair_that_makes(scaling.take("beta_slow", kind=_WEIGHT) or 1)
     if scaling.take("truncate", True, Flag()):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, size - 1)
+    first, last = float(max(first, 0)), float(min(last, size - 1))
     stretched = np.clip((np.arange(size // 2) - first) / (last - first or 0.001), 0, 1)
 
     def magnitude(weight: float) -> float:
         return 0.1 * weight * math.log(factor) + 1 if factor > 1 else 1.0
 
-    top, bottom = (scaling.take(name, kind=Number(0)) for name in ("mscale", "mscale_all_dim"))
+    top, bottom = (scaling.take(name, kind=_WEIGHT) for name in ("mscale", "mscale_all_dim"))
     scale = magnitude(top) / magnitude(bottom) if top and bottom else magnitude(1)
     blended = scaling.plain / factor * stretched + scaling.plain * (1 - stretched)
     return blended, scaling.take("attention_factor", scale)
@@ -121,6 +128,7 @@ _SCALINGS: dict[str, Callable[[_Scaling], tuple[Frequencies, float]]] = {
 
 def configured_rotary(settings: Settings, head_size: int, recorded_context: int) -> Rotary:
     settings.require(head_size % 2 == 0, f"RoPE cannot pair up heads of {head_size}")
+    settings.require(head_size <= _LARGEST_HEAD, f"its heads are {head_size:,} wide")
     scaling = _Scaling(settings, head_size, recorded_context)
     older_name = scaling.unread.pop("type", "default")
     name = scaling.unread.pop("rope_type", older_name)
