@@ -145,3 +145,8 @@ def test_a_grammar_may_end_with_a_stop_token():
     state.advance(97)
     other.advance(98)
     assert (allowed(state), allowed(other)) == ({END}, {100})
+
+
+def test_a_token_too_long_for_llguidance_is_never_allowed():
+    tokenizer = Pieces([*BYTES, "a" * 1000, "a" * 5000])
+    assert allowed(constraint(tokenizer, grammar='root ::= "a"+')) == {ord("a"), 256}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dunnock.errors import DunnockError
-from dunnock.text.merges import over_bytes
+from dunnock.text.merges import joined, over_bytes
 from dunnock.text.tables import plain_name, tables_in
 from dunnock.text.tokenizer import Tokenizer
 
@@ -72,7 +72,7 @@ def _numbered(merges: Any) -> dict[int, bytes]:
     table = {token: bytes([token]) for token in range(256)}
     has_ids = isinstance(merges, Mapping) and min(merges.values()) >= 256
     for token, pair in enumerate(_in_order(merges), 256):
-        table[merges[pair] if has_ids else token] = table[pair[0]] + table[pair[1]]
+        table[merges[pair] if has_ids else token] = joined(table[pair[0]], table[pair[1]])
     return table
 
 

@@ -31,15 +31,15 @@ def read_companions(folder: Path) -> Companions:
         listed = config.get("added_tokens_decoder") or {}
         names = {role: _name(config[role]) for role in _ROLES if config.get(role)}
         return Companions(
-            {name: int(token) for name, token in added.items()}
-            | {_name(entry): int(token) for token, entry in listed.items()},
+            {_name(name): _id(token) for name, token in added.items()}
+            | {_name(entry): _id(token) for token, entry in listed.items()},
             {_name(entry) for entry in listed.values() if entry.get("special")} | {*names.values()},
             names,
             default_template(config.get("chat_template")),
             config.get("add_bos_token") is not False,
             config.get("add_eos_token") is True,
         )
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         raise DunnockError(
             f"The tokens or the chat template in {folder / 'tokenizer_config.json'} or "
             "added_tokens.json are damaged. Copy those files again."
@@ -56,4 +56,12 @@ def default_template(recorded: Any) -> str | None:
 
 def _name(entry: Any) -> str:
     """Older files describe a token as an object."""
-    return entry if isinstance(entry, str) else str(entry["content"])
+    name = entry if isinstance(entry, str) else str(entry["content"])
+    name.encode()  # JSON can spell half a character
+    return name
+
+
+def _id(recorded: Any) -> int:
+    if (token := int(recorded)) < 0:
+        raise ValueError("an id is negative")
+    return token

@@ -9,7 +9,8 @@ import tokenizers
 
 from dunnock.errors import DunnockError
 from dunnock.text.companions import Companions
-from dunnock.text.tokenizer import PieceTokenizer, Recipe, Tokenizer
+from dunnock.text.panics import unsound
+from dunnock.text.tokenizer import PieceTokenizer, Recipe, Tokenizer, checked_size
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SPACE_MARK = "\u2581"
@@ -30,8 +31,8 @@ def from_json(content: str, source: str, companions: Companions) -> Tokenizer:
 def _parsed(content: str, source: str) -> Any:
     try:
         library = tokenizers.Tokenizer.from_str(content)
-    except Exception as error:  # the library raises nothing narrower
-        raise DunnockError(f"{source} is not a sound tokenizer: {error}. Copy it again.") from None
+    except BaseException as error:  # the library raises nothing narrower
+        raise unsound(error, source) from None
     # Training may have left these on, and each would silently change a prompt.
     library.no_truncation()
     library.no_padding()
@@ -83,11 +84,20 @@ class _Library(Tokenizer):
         if library.post_processor is not None:
             marker = tokenizers.Encoding()
             marker.pad(1, pad_id=size)  # an id of no token, to see where the text would go
-            ids = library.post_processor.process(marker).ids
-            self.added_before, self.added_after = ids[: ids.index(size)], ids[ids.index(size) + 1 :]
+            try:
+                ids = library.post_processor.process(marker).ids
+                place = ids.index(size)
+            except BaseException as error:
+                raise unsound(error, source) from None
+            self.added_before, self.added_after = ids[:place], ids[place + 1 :]
 
     def recipe(self) -> Recipe:
-        return Recipe("huggingface", self._library.to_str().encode())
+        return Recipe("huggingface", self._as_json().encode())
+
+    def _as_json(self) -> str:
+        """The library would list every id that is missing, up to the largest."""
+        checked_size(max(self._library.get_vocab().values(), default=0) + 1, self.source)
+        return str(self._library.to_str())
 
     @functools.cached_property
     def _later_library(self) -> Any:
@@ -95,9 +105,7 @@ class _Library(Tokenizer):
         steps = _steps(self._library.pre_tokenizer, "pretokenizers")
         if not any(step.get("prepend_scheme") == "first" for step in steps):
             return self._library
-        content = self._library.to_str().replace(
-            '"prepend_scheme":"first"', '"prepend_scheme":"never"'
-        )
+        content = self._as_json().replace('"prepend_scheme":"first"', '"prepend_scheme":"never"')
         return _parsed(content, self.source)
 
     def _encode(self, text: str, first: bool) -> list[int]:
@@ -111,14 +119,20 @@ class _Library(Tokenizer):
                 f"The tokenizer ({self.source}) cannot encode this text: {error}. Use only words "
                 "from its vocabulary."
             ) from None
+        except BaseException as error:
+            raise unsound(error, self.source) from None
 
     def _knows(self, character: str) -> bool:
         """Only a BPE without an unknown token drops anything, and it does so in silence."""
         if character not in self._known:
             library, model = self._library, self._library.model
-            text = library.normalizer.normalize_str(character) if library.normalizer else character
-            if library.pre_tokenizer:
-                text = "".join(part for part, _ in library.pre_tokenizer.pre_tokenize_str(text))
+            normalizer, splitter = library.normalizer, library.pre_tokenizer
+            try:
+                text = normalizer.normalize_str(character) if normalizer else character
+                if splitter:
+                    text = "".join(part for part, _ in splitter.pre_tokenize_str(text))
+            except BaseException as error:
+                raise unsound(error, self.source) from None
             drops = isinstance(model, tokenizers.models.BPE) and model.unk_token is None
             self._known[character] = (
                 not drops
@@ -134,7 +148,10 @@ class _Library(Tokenizer):
         return token
 
     def _decode(self, ids: list[int]) -> str:
-        return str(self._library.decode(ids, skip_special_tokens=False))
+        try:
+            return str(self._library.decode(ids, skip_special_tokens=False))
+        except BaseException as error:
+            raise unsound(error, self.source) from None
 
 
 @functools.cache

@@ -9,10 +9,17 @@ from tokenizers import decoders, pre_tokenizers
 from dunnock.errors import DunnockError
 from dunnock.text.companions import Companions
 from dunnock.text.huggingface import byte_alphabet, from_json
-from dunnock.text.tokenizer import Tokenizer
+from dunnock.text.tokenizer import Tokenizer, checked_size
 from dunnock.text.vocabulary import SPECIAL, checked_entries
 
 _WORD_END = "</w>"
+_LONGEST_TOKEN = 1 << 12  # in bytes. Each merge of ids can double a length.
+
+
+def joined(left: bytes, right: bytes) -> bytes:
+    if len(left) + len(right) > _LONGEST_TOKEN:
+        raise ValueError(f"a token is over {_LONGEST_TOKEN:,} bytes long")
+    return left + right
 
 
 def from_merges(
@@ -78,7 +85,7 @@ def from_minbpe(text: str, source: str) -> Tokenizer:
         joins = []
         for left, right in map(str.split, lines[int(count) :]):
             joins.append((entries[int(left)], entries[int(right)]))
-            entries.append(b"".join(joins[-1]))
+            entries.append(joined(*joins[-1]))
         return over_bytes(dict(enumerate(entries)), joins, specials, pattern, source)
     except Exception as error:  # the library raises nothing narrower
         raise DunnockError(
@@ -102,6 +109,7 @@ def over_bytes(
     vocabulary = {spelt(piece): token for token, piece in pieces.items()} | specials
     if len({*vocabulary.values()}) != len(pieces) + len(specials):
         raise ValueError("it has a token or an id twice")
+    checked_size(max(vocabulary.values()) + 1, "it")
     merges = [(spelt(left), spelt(right)) for left, right in joins]
     if not vocabulary.keys() >= {*letters.values(), *map("".join, merges)}:
         raise ValueError("it lacks a byte, or what a merge gives")

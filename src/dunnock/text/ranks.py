@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from dunnock.errors import DunnockError
+from dunnock.text.panics import unsound
 from dunnock.text.tokenizer import PieceTokenizer, Recipe
 
 
@@ -37,7 +38,10 @@ class RanksTokenizer(PieceTokenizer):
         return Recipe("tiktoken", json.dumps({"pattern": self._pattern, "ranks": ranks}).encode())
 
     def _encode(self, text: str, first: bool) -> list[int]:
-        return self._library.encode_ordinary(text)
+        try:
+            return self._library.encode_ordinary(text)
+        except BaseException as error:  # as when its pattern matches nothing, or backtracks
+            raise unsound(error, self.source) from None
 
     def _entry(self, name: str) -> int | None:
         token: int | None = self._ranks.get(name.encode())

@@ -4,6 +4,7 @@ import sentencepiece
 
 from dunnock.errors import DunnockError
 from dunnock.text.companions import Companions
+from dunnock.text.panics import unsound
 from dunnock.text.tokenizer import PieceTokenizer, Recipe
 
 _SPACE_MARK = "\u2581"
@@ -12,8 +13,10 @@ _SPACE_MARK = "\u2581"
 class SentencePieceTokenizer(PieceTokenizer):
     def __init__(self, content: bytes, source: str, companions: Companions) -> None:
         self._library = library = sentencepiece.SentencePieceProcessor()
+        self.source = source
         try:
             library.LoadFromSerializedProto(content)
+            opening = "".join(library.EncodeAsPieces("a"))
         except (RuntimeError, ValueError):
             raise DunnockError(
                 f"{source} is not a sound SentencePiece model. Copy it again, or name a "
@@ -21,7 +24,7 @@ class SentencePieceTokenizer(PieceTokenizer):
             ) from None
         self._own_size = library.GetPieceSize()
         specials = {
-            library.IdToPiece(token): token
+            self._text_of(token): token
             for token in range(self._own_size)
             if library.IsControl(token) or library.IsUnknown(token)
         } | {
@@ -37,7 +40,7 @@ class SentencePieceTokenizer(PieceTokenizer):
             companions.chat_template,
         )
         self.unknown_token = library.unk_id()
-        self.dummy_prefix = "".join(library.EncodeAsPieces("a")).startswith(_SPACE_MARK)
+        self.dummy_prefix = opening.startswith(_SPACE_MARK)
         self.start_token = specials.get(self.token_names.get("bos_token", ""), library.bos_id())
         self.end_token = specials.get(self.token_names.get("eos_token", ""), library.eos_id())
         if self.start_token < 0:
@@ -63,10 +66,16 @@ class SentencePieceTokenizer(PieceTokenizer):
         token: int = self._library.PieceToId(name)
         return None if self._library.IsUnknown(token) else token
 
+    def _text_of(self, token: int) -> str:
+        try:
+            return str(self._library.IdToPiece(token))
+        except UnicodeDecodeError as error:  # which the library does not check as it loads
+            raise unsound(error, self.source) from None
+
     def _piece(self, token: int) -> bytes:
         if token in self._names or token >= self._own_size:
             return self._names.get(token, "").encode()
-        entry: str = self._library.IdToPiece(token)
+        entry = self._text_of(token)
         if self._library.IsByte(token):  # spelled <0x41>
             return bytes.fromhex(entry[3:5])
         return entry.replace(_SPACE_MARK, " ").encode()

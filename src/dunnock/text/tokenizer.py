@@ -10,6 +10,17 @@ from dunnock.errors import DunnockError, listed, shown
 from dunnock.notices import notice
 from dunnock.text.streams import ByteStream, TextStream, WindowStream
 
+MOST_TOKENS = 1 << 21  # a constraint spells every id, however few of them are in use
+
+
+def checked_size(size: int, source: str) -> int:
+    if size > MOST_TOKENS:
+        raise DunnockError(
+            f"{source} has ids up to {shown(size - 1)}, and the limit is {MOST_TOKENS:,} tokens. "
+            "Copy it again, or number its tokens from 0."
+        )
+    return size
+
 
 def checked_ids(ids: object, size: int) -> list[int]:
     """A sequence or array of token ids, as a list."""
@@ -50,7 +61,7 @@ class Tokenizer(ABC):
 
     def __init__(self, source: str, size: int, specials: dict[str, int]) -> None:
         self.source = source
-        self.size = size
+        self.size = checked_size(size, source)
         self.specials = specials  # by name; never recognised in plain text
         self.added_before: list[int] = []  # what the tokenizer's makers put around a prompt
         self.added_after: list[int] = []

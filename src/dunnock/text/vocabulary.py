@@ -5,13 +5,12 @@ import re
 from typing import Any
 
 from dunnock.errors import DunnockError, listed
-from dunnock.text.tokenizer import PieceTokenizer, Recipe
+from dunnock.text.tokenizer import PieceTokenizer, Recipe, checked_size
 
 SPECIAL = re.compile(r"<.*\w.*>|\[\w+\]|_+[A-Za-z]+_+|PAD|UNK|BOS|EOS|SOS|OOV")
 _UNKNOWN = re.compile(r"[\W_]*(unk|unknown|oov)[\W_]*", re.IGNORECASE)
 # What is not an entry as a whole is cut finer: at marks around a word, and then at every mark.
 _CUTS = (re.compile(r"\w+(?:['\u2019-]\w+)*|.", re.DOTALL), re.compile(r"\w+|.", re.DOTALL))
-_MOST_TOKENS = 1 << 26
 
 
 def from_text(text: str, source: str, model_size: int) -> "Characters":
@@ -30,13 +29,14 @@ def from_text(text: str, source: str, model_size: int) -> "Characters":
 def checked_entries(pairs: Any, source: str) -> dict[int, str]:
     entries: dict[int, str] = {}
     for token, entry in pairs:
-        if type(token) is not int or not 0 <= token < _MOST_TOKENS or not isinstance(entry, str):
+        if type(token) is not int or token < 0 or not isinstance(entry, str):
             raise DunnockError(f"{source} must map ids to text. Make it again.")
         if entries.setdefault(token, entry) != entry:
             raise DunnockError(
                 f"{source} gives the id {token} to both {entries[token]!r} and {entry!r}. Make it "
                 "again."
             )
+    checked_size(max(entries, default=0) + 1, source)
     return entries
 
 

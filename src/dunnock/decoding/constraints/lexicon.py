@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 MARKS = 63
+_LONGEST = 1000  # bytes in a token. llguidance panics at a little more, so those are never allowed.
 _SPECIAL = b"\xff"  # in no UTF-8, and how llguidance marks a special token
 # Where a lexeme takes all of one of these, its tokens are allowed without a walk through them.
 _SLICES = [
@@ -117,7 +118,7 @@ class Lexicon:
 
         tokens = self.spellings + [b""] * (self.first_byte - len(self.spellings))
         tokens += [bytes([byte]) for byte in range(256)]
-        tokens = [b"" if _SPECIAL in each else each for each in tokens]
+        tokens = [b"" if _SPECIAL in each or len(each) > _LONGEST else each for each in tokens]
         tokens += [_SPECIAL + b"<%d>" % mark for mark in range(MARKS + 1)]
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Table(tokens)), slices=_SLICES)
 
