@@ -220,3 +220,19 @@ def test_a_named_tokenizer_may_be_smaller_or_larger(tiny_folder, tmp_path, caplo
 def test_a_data_sets_name_may_be_anything(tmp_path, dataset):
     path = save_nanogpt(tmp_path / "ckpt.pt", config={"dataset": dataset})
     assert dunnock.load(path).tokenizer.size == 256
+
+
+@pytest.mark.parametrize(
+    "config",
+    ["n_embd = [36]\nn_head = 3", "n_head = [3]", "n_head = " + "-" * 10**5 + "3"],
+    ids=["widths", "heads", "deep"],
+)
+def test_a_config_py_that_gives_no_count_of_heads(tmp_path, config):
+    (tmp_path / "config.py").write_text(config)
+    refused("do not record n_head", save_nanogpt(tmp_path / "ckpt.pt", model_args={}))
+
+
+def test_weights_beyond_float32_give_one_error_and_no_warning(tiny_copy):
+    edit_tensors(tiny_copy, lambda own: own.update({UP: np.full(own[UP].shape, 1e300)}))
+    with pytest.raises(dunnock.DunnockError, match="NaN or infinite"):
+        dunnock.load(tiny_copy, "bytes").logits([1])

@@ -32,7 +32,7 @@ def groups_in(path: Path) -> list[Group]:
     """
     try:
         return list(_groups(ast.parse(read_bytes(path)).body, {"": {}}, {}))
-    except (SyntaxError, ValueError, RecursionError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # the last is deep nesting too
         return []  # it may be no config at all, and a setting that is needed will be asked for
 
 

@@ -118,7 +118,8 @@ def _grouped(file: WeightFile, offset: int, shape: _Shape, group: int) -> Tensor
         first, end = start * columns // group, -(-stop * columns // group)
         values = file.read(offset + first * group, (end - first) * group).view(np.int8)
         scales = file.read(offset + rows * columns + 4 * first, 4 * (end - first)).view(np.float32)
-        flat = (values.reshape(-1, group) * scales[:, None]).ravel()
+        with np.errstate(all="ignore"):  # weights that are not finite are reported at the logits
+            flat = (values.reshape(-1, group) * scales[:, None]).ravel()
         skipped = first * group
         return flat[start * columns - skipped : stop * columns - skipped].reshape(-1, columns)
 

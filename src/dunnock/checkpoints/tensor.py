@@ -48,11 +48,11 @@ class Tensor:
         return Tensor(shape, self.dtype, lambda a, b: self.read().T[a:b], transpose_of=self)
 
     def in_float32(self) -> "Tensor":
-        return Tensor(
-            self.shape,
-            np.dtype(np.float32),
-            lambda start, stop: to_float32(self._read_rows(start, stop)),
-        )
+        def read_rows(start: int, stop: int) -> NDArray[np.float32]:
+            with np.errstate(all="ignore"):  # what is not finite is reported at the logits
+                return to_float32(self._read_rows(start, stop))
+
+        return Tensor(self.shape, np.dtype(np.float32), read_rows)
 
 
 def in_file(file: WeightFile, offset: int, dtype: DTypeLike, shape: tuple[int, ...]) -> Tensor:

@@ -132,8 +132,8 @@ class Settings:
                 widths, heads = (
                     [group[k] for k in _spellings(n) if k in group] for n in ("n_embd", "n_head")
                 )
-                if heads and set(widths) <= {width}:
-                    counts.add(heads[0])
+                if heads and all(each == width for each in widths):
+                    counts.add(None if isinstance(heads[0], list) else heads[0])
             if len(counts) == 1 and isinstance(count := counts.pop(), int) and count > 0:
                 self.assume(f"n_head is {count}, as in {path}.")
                 return count
