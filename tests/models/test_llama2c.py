@@ -96,7 +96,7 @@ def test_rows_beyond_the_tokenizer_are_masked(tmp_path, caplog):
 
 
 def test_a_scale_that_overflows_gives_one_error_and_no_warning(tmp_path):
-    content = llama2c_bytes(save_random(tmp_path / "hf", **SHAPE), version=2, group=32)
+    content = llama2c_bytes(save_random(tmp_path / "hf"), version=2)
     (tmp_path / "model.bin").write_bytes(content[:-4] + np.float32(3e38).tobytes())
     with pytest.raises(dunnock.DunnockError, match="NaN or infinite"):
         dunnock.load(tmp_path / "model.bin", "bytes").generate([1], max_tokens=1)

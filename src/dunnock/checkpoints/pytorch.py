@@ -211,16 +211,15 @@ def _read_member(
 
 
 def _unpacked(file: WeightFile, member: zipfile.ZipInfo, count: int | None = None) -> bytes:
-    if count is None and (count := member.file_size) > max(
-        _FREE_UNPACKED, _MOST_COMPRESSION * min(member.compress_size, file.size)
-    ):
+    most = max(_FREE_UNPACKED, _MOST_COMPRESSION * min(member.compress_size, file.size))
+    if count is None and member.file_size > most:
         raise DunnockError(
-            f"{file.path} claims that a part of it unpacks to {count:,} bytes. Copy it again, or "
-            "name the file as torch.save wrote it."
+            f"{file.path} claims that a part of it unpacks to {member.file_size:,} bytes. Copy it "
+            "again, or name the file as torch.save wrote it."
         )
     try:
         with zipfile.ZipFile(file.path) as archive, archive.open(member) as stream:
-            return stream.read(count)
+            return stream.read(member.file_size if count is None else count)
     except Exception as error:  # from zipfile, or from whichever decompressor it uses
         raise DunnockError(f"{file.path} is damaged ({error}). Copy it again.") from error
 

@@ -66,7 +66,8 @@ class NativeBackend:
         indexed = ops.Lookup | ops.Experts | ops.Pick
         indices = (each.operands[-1] for each in plan.nested_values if isinstance(each.op, indexed))
         if not all(map(_is_bounded, indices)):  # other models' steps are spared the extra call
-            self.run, self.run_noised = map(_explained, (self.runner.run, self.runner.run_noised))
+            self.run = _explained(self.runner.run)
+            self.run_noised = _explained(self.runner.run_noised)
         return lower(plan, self._isa, self._packed)
 
     def detached(self, plan: Plan) -> Plan:
