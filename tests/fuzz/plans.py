@@ -29,7 +29,7 @@ def random_model(random):
     if random.random() < 0.2:
         outputs["other"] = random.choice(grower.values)
     plan = Plan(outputs, random.random() < 0.5)
-    return Stored(plan, _CONTEXT, {}, 0, random.random() < 0.1, ByteTokenizer())
+    return Stored(plan, _CONTEXT, {"bits": 4}, 0, random.random() < 0.1, ByteTokenizer())
 
 
 class _Grower:

@@ -104,6 +104,12 @@ def test_a_computed_index_outside_its_table_is_the_models_fault(tmp_path):
     assert model.logits([3])[0, 0] == numbers(8, 8)[6, 0]
 
 
+def test_a_narrowed_head_cannot_pass_for_weights_as_stored(tmp_path):
+    path = packed(tmp_path, value(ops.Head(int8(8, 8), None, floats(8, 8)), [X], 8))
+    with pytest.raises(DunnockError, match="pack the model again"):
+        dunnock.load(path, bits=8)
+
+
 def test_a_frame_has_a_limit():
     frame = Frame()
     assert frame.allocate(2**28).space == _native.FRAME

@@ -65,7 +65,8 @@ def open_pack(path: str, source: Source, bits: int | None, backend: str) -> Foun
     stored = open_stored(path)
     info, packed_bits = info_of(stored.facts, stored.context), stored.facts.get("bits", 0)
     mean_kl = stored.facts.get("mean_kl")
-    if info is None or packed_bits not in (0, 4, 8) or not isinstance(mean_kl, float | None):
+    widths = (4, 8) if stored.plan.rescores else (0, 4, 8)  # such a head cannot be narrowed again
+    if info is None or packed_bits not in widths or not isinstance(mean_kl, float | None):
         raise DunnockError(
             f"{path} describes its model in a way that this Dunnock cannot read. Upgrade Dunnock, "
             "or pack the model again."
