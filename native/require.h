@@ -10,6 +10,9 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// An index that a model computed. Python sees the error of this name in dunnock.errors.
+struct OutsideTableError : std::exception {};
+
 // No count of rows, columns or floats may exceed this, so sums of a few of them fit an int.
 constexpr int kLargestSize = 1 << 28;
 

@@ -3,11 +3,20 @@
 
 #include "bindings/bindings.h"
 #include "isa.h"
+#include "require.h"
 
 NB_MODULE(_native, module) {
   using namespace dunnock;
   // A daemon thread or a reference cycle may hold a model at exit, which is no fault.
   nb::set_leak_warnings(false);
+
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const OutsideTableError&) {
+      PyErr_SetNone(nb::module_::import_("dunnock.errors").attr("OutsideTableError").ptr());
+    }
+  });
 
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

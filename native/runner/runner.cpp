@@ -83,7 +83,7 @@ std::vector<Output> Runner::run(Program& program, Cache& cache, const std::vecto
   }
   if (profile_) profile_->lap(Profile::kRunner);
   program.run(step);
-  require(!step.index_out_of_range, "an index lies outside its table");
+  if (step.index_out_of_range) throw OutsideTableError();
   return outputs;
 }
 

@@ -7,6 +7,16 @@ class DunnockError(Exception):
     """Bad input of any kind. The message names the cause and the way out."""
 
 
+class OutsideTableError(DunnockError, ValueError):
+    """The model's fault, where a back end's other complaints are its caller's."""
+
+    def __str__(self) -> str:
+        return (
+            "The model computed an index that lies outside its table. Its file may be damaged: "
+            "copy or pack it again."
+        )
+
+
 class MemoryShortageError(DunnockError):
     """No fault of the request, which may well succeed another time."""
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from dunnock.backends.protocol import Masks, Outputs, Span
 from dunnock.dtypes import to_float32
+from dunnock.errors import OutsideTableError
 from dunnock.plan import PAGE_POSITIONS, Channel, Floats, Layout, Matrix, Plan, Ternary, Value, ops
 from dunnock.plan.evaluate import evaluate, softmax
 from dunnock.plan.turning import Noise, turned
@@ -197,7 +198,7 @@ class NumpyBackend:
 def _checked(indices: Array, count: int) -> Array:
     """NumPy would count a negative index from the end."""
     if ((indices < 0) | (indices >= count)).any():
-        raise ValueError("an index lies outside its table")
+        raise OutsideTableError
     return indices
 
 

@@ -1,46 +1,14 @@
 """The protocol, over the extension's runner."""
 
-from collections.abc import Callable
-from typing import Any
-
 from dunnock import _native
 from dunnock.backends.native.cores import default_threads, usable_cpus
 from dunnock.backends.native.lowering import lower
 from dunnock.backends.native.packing import Packed
-from dunnock.errors import DunnockError
 from dunnock.isa import chosen_isa
 from dunnock.notices import notice
-from dunnock.plan import Layout, Plan, Value, ops
+from dunnock.plan import Layout, Plan, ops
 from dunnock.plan.passes import with_matrices
 from dunnock.plan.weights import format_name, hollow
-
-
-class _OutsideTableError(DunnockError, ValueError):
-    """The model's fault, where the runner's other complaints are its caller's."""
-
-
-def _explained(run: Callable[..., Any]) -> Callable[..., Any]:
-    def explained(*arguments: Any, **keywords: Any) -> Any:
-        try:
-            return run(*arguments, **keywords)
-        except ValueError as error:
-            if str(error) != "an index lies outside its table":
-                raise
-            raise _OutsideTableError(
-                "The model computed an index that lies outside its table. Its file may be "
-                "damaged: copy or pack it again."
-            ) from None
-
-    return explained
-
-
-def _is_bounded(indices: Value) -> bool:
-    """Whether the plan alone shows how far they reach."""
-    if isinstance(indices.op, ops.Reshape):
-        return _is_bounded(indices.operands[0])
-    if isinstance(indices.op, ops.Hash):
-        return all(isinstance(each.op, ops.Input | ops.Shift) for each in indices.operands)
-    return isinstance(indices.op, ops.Input | ops.TopK)
 
 
 class NativeBackend:
@@ -57,17 +25,12 @@ class NativeBackend:
         self.description = f"{self._isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
         self.runner = _native.Runner(self._isa, self.threads)
         self.run, self.run_noised = self.runner.run, self.runner.run_noised
-        self.run_given = _explained(self.runner.run_given)  # any float may become an index
+        self.run_given = self.runner.run_given
         self.copy_page, self.copy_slot = self.runner.copy_page, self.runner.copy_slot
         self._packed = Packed(self.runner, self._isa, self.threads)
 
     def compile(self, plan: Plan) -> _native.Program:
         self._packed.add(plan)
-        indexed = ops.Lookup | ops.Experts | ops.Pick
-        indices = (each.operands[-1] for each in plan.nested_values if isinstance(each.op, indexed))
-        if not all(map(_is_bounded, indices)):  # other models' steps are spared the extra call
-            self.run = _explained(self.runner.run)
-            self.run_noised = _explained(self.runner.run_noised)
         return lower(plan, self._isa, self._packed)
 
     def detached(self, plan: Plan) -> Plan:

@@ -24,10 +24,10 @@ from dunnock.backends.torch.program import FAULT, Program
 from dunnock.backends.torch.replay import Replays
 from dunnock.backends.torch.storage import Store
 from dunnock.backends.torch.weights import Weights
+from dunnock.errors import OutsideTableError
 from dunnock.plan import Layout, Plan
 
 _Result = TypeVar("_Result")
-_OUTSIDE = "an index lies outside its table"
 
 
 class Cache(NamedTuple):
@@ -132,7 +132,7 @@ class TorchBackend:
                     device.download(rows[: len(order) - first], hosts[name][first : len(order)])
         device.wait()
         if any(faults):
-            raise ValueError(_OUTSIDE)
+            raise OutsideTableError
         in_order = slice(None) if order == sorted(order) else np.argsort(order)
         return {name: host.numpy()[in_order] for name, host in hosts.items()}
 
@@ -180,6 +180,6 @@ def _check(program: Program, cache: Cache, step: list[Span], masks: Masks) -> No
         if cache.pages.has_parts and stop > len(pages) * PAGE_POSITIONS:
             raise ValueError("a span has too few pages")
         if min(tokens) < 0 or max(tokens) >= most_tokens or stop > most_positions:
-            raise ValueError(_OUTSIDE)
+            raise ValueError("an index lies outside its table")
         if two_way > 1 and program.causal_only:
             raise ValueError("this plan cannot take a two-way prompt")
