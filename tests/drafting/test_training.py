@@ -49,9 +49,12 @@ def interrupt(found, path, at, text=None):
         pass
 
 
-def test_it_learns_and_its_score_holds_in_decoding(sure, sure_folder, tmp_path, caplog):
+def test_it_learns_and_its_score_holds_in_decoding(sure, sure_folder, tmp_path, caplog, monkeypatch):
+    # Text like that which is decoded below, and enough of it for a score within a point or two.
+    monkeypatch.setattr(scripts, "_TEMPERATURES", (0.8,))
+    monkeypatch.setattr(run, "_WRITING_SHARE", 0.8)
     caplog.set_level("INFO", "dunnock")
-    acceptance = train_head(found_in(sure_folder), tmp_path / "head", 250)
+    acceptance = train_head(found_in(sure_folder), tmp_path / "head", 700)
     untrained, *_, trained = reported(caplog)
     np.testing.assert_allclose(trained, acceptance, atol=1e-3)
     assert (trained > untrained + 0.15).all()
