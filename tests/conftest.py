@@ -26,6 +26,12 @@ def no_real_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def tmp_path(tmp_path_factory):
+    """Not named after its test: a folder such as `test_a_tokenizer0` is searched from beside it."""
+    return tmp_path_factory.mktemp("test")
+
+
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path_factory, monkeypatch):
     """Each test starts with an empty cache of its own."""

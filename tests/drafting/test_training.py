@@ -17,12 +17,13 @@ import torch
 import dunnock
 from dunnock import DunnockError, plan
 from dunnock.cli import train_draft
+from dunnock.decoding.drafting.speculation import Speculation
 from dunnock.loading.runtime import checked_runtime
 from dunnock.store import open_head
 from dunnock.tools.draft_training import learning, measuring, run, scripts, tables, writing
 from support import own_model
 from support.commands import dunnock_command, started
-from support.drafting import counts, found_in, save_blurred, train_head
+from support.drafting import found_in, save_blurred, train_head
 
 
 def reported(caplog):
@@ -49,7 +50,9 @@ def interrupt(found, path, at, text=None):
         pass
 
 
-def test_it_learns_and_its_score_holds_in_decoding(sure, sure_folder, tmp_path, caplog, monkeypatch):
+def test_it_learns_and_its_score_holds_in_decoding(
+    sure, sure_folder, tmp_path, caplog, monkeypatch
+):
     # Text like that which is decoded below, and enough of it for a score within a point or two.
     monkeypatch.setattr(scripts, "_TEMPERATURES", (0.8,))
     monkeypatch.setattr(run, "_WRITING_SHARE", 0.8)
@@ -58,10 +61,19 @@ def test_it_learns_and_its_score_holds_in_decoding(sure, sure_folder, tmp_path, 
     untrained, *_, trained = reported(caplog)
     np.testing.assert_allclose(trained, acceptance, atol=1e-3)
     assert (trained > untrained + 0.15).all()
-    prompts = [[token] for token in range(40)]
-    options = {"seed": 0, "max_tokens": 100, "top_k": writing.LIKELIEST, "draft_tokens": 1}
-    drafted, accepted = counts(sure.batch(prompts, draft=tmp_path / "head", **options))
-    assert accepted / drafted == pytest.approx(acceptance.sampled, abs=0.05)
+
+    # No guess is fed, as a right one would spare the head the next token, which is often easy too.
+    guesses = []
+
+    def note(_, sample):
+        text = sample.draft.continuation.tokens
+        guesses.append((text, len(text), *sample.draft.guesses))
+
+    monkeypatch.setattr(Speculation, "_worth_checking", note)
+    options = {"seed": 0, "max_tokens": 158, "top_k": writing.LIKELIEST, "draft_tokens": 1}
+    sure.batch([[token] for token in range(40)], draft=tmp_path / "head", **options)
+    right = np.mean([text[position] == guess for text, position, guess in guesses])
+    assert right == pytest.approx(acceptance.sampled, abs=0.05)
     assert os.listdir(tmp_path) == ["head"]
 
 

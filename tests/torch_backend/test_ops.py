@@ -78,7 +78,9 @@ def assert_agrees(backend, whole, tolerance=1e-4, **arguments):
 
 def test_the_plans_hold_every_op_function_and_format():
     found = [value.op for whole in PLANS.values() for value in whole.nested_values]
-    assert {type(op) for op in found} == {*typing.get_args(ops.Op), ops.Head}
+    assert {type(op) for op in found} == {*typing.get_args(ops.Op), ops.Head} - {
+        ops.Given
+    }  # in heads
     formats = {type(matrix) for op in found for matrix in ops.matrices_of(op)}
     assert formats == set(typing.get_args(plan.Matrix))
     used = {step.function for op in found if isinstance(op, ops.Map) for step in op.program}
