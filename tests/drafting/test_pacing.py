@@ -123,6 +123,13 @@ def test_stalls_of_any_length_do_not_mislead_it(model, blurred, seed):
     assert stalled > 0.9 * calm > 1.4
 
 
+def test_a_cheap_drafter_is_not_put_off_for_long_by_times_from_a_slower_spell(model):
+    machine = Machine(model, model, by_arithmetic, 0.05)
+    machine.speed_up(max_tokens=20)
+    machine.step = by_memory
+    assert machine.speed_up(max_tokens=200) > 1.5
+
+
 def test_it_takes_up_drafting_again_when_that_pays(model):
     machine = Machine(model, model, by_arithmetic, 0.3)
     machine.speed_up()

@@ -1,6 +1,5 @@
 """From a row of logits to a token: the hard masks, the stages in their order, and the draw."""
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Self
@@ -149,7 +148,8 @@ class Sampler:
         return twin
 
     def _with(self, stages: _Named) -> Self:
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))  # once for each draft, and `copy.copy` is far slower
+        twin.__dict__.update(self.__dict__)
         stages = [(n, s.copy() if isinstance(s, Stateful) else s) for n, s in stages]
         turn = self._turn
         twin._begin(Turn(turn.call, turn.options, turn.seed, turn.sample, turn.step), stages)

@@ -66,7 +66,9 @@ class Speculation:
         if self._fixed or waits:
             return Round(drafts, 0)
         pacer.spent(((scheduler.clock() if paused is None else paused) - started) / len(lanes))
-        return Round(drafts, 0 if drafts else pacer.rest(len(lanes)))
+        # A drafter that ran was expected to pay. One doubtful guess says nothing of the next.
+        ran = paused is not None
+        return Round(drafts, 0 if drafts or ran else pacer.rest(len(lanes)))
 
     def end(self, continuation: Continuation) -> None:
         if sample := self._samples.pop(continuation, None):
