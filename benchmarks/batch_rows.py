@@ -71,8 +71,8 @@ def _median(costs: list[Cost]) -> Cost:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=20_000, help="The fewer rows. Try 200.")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rows", type=int, default=10_000, help="The fewer rows. Try 200.")
+    parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     few, many = counts = arguments.rows, 10 * arguments.rows
     costs: dict[tuple[str, int], list[Cost]] = {}

@@ -6,6 +6,7 @@ import random
 import pytest
 
 import dunnock
+from dunnock.decoding.drafting.speculation import Speculation
 from dunnock.engine.costs import StepCosts
 from support.drafting import counts, guest_of, save_blurred
 from support.models import random_ids, save_recital
@@ -123,11 +124,20 @@ def test_stalls_of_any_length_do_not_mislead_it(model, blurred, seed):
     assert stalled > 0.9 * calm > 1.4
 
 
-def test_a_cheap_drafter_is_not_put_off_for_long_by_times_from_a_slower_spell(model):
-    machine = Machine(model, model, by_arithmetic, 0.05)
-    machine.speed_up(max_tokens=20)
-    machine.step = by_memory
-    assert machine.speed_up(max_tokens=200) > 1.5
+def test_a_drafter_whose_guess_was_not_worth_checking_still_guesses_next_time(model, monkeypatch):
+    machine = Machine(model, model, guess=0.01)
+    ticks = itertools.count(step=0.02)  # so that reckoning takes time, which a rest would save
+    model._speaker.scheduler.clock = lambda: machine.now + next(ticks)
+    check, rounds, declined = Speculation._worth_checking, [], itertools.cycle([True, False])
+
+    def sometimes(speculation, sample):
+        rounds.append(len(sample.draft.text))
+        sample.draft.guesses = sample.draft.guesses[: 0 if next(declined) else 1]
+        return check(speculation, sample)
+
+    monkeypatch.setattr(Speculation, "_worth_checking", sometimes)
+    machine.speed_up(max_tokens=60)
+    assert {b - a for a, b in itertools.pairwise(rounds)} == {1, 2}
 
 
 def test_it_takes_up_drafting_again_when_that_pays(model):

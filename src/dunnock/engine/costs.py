@@ -69,11 +69,10 @@ class StepCosts:
     def knows(self, rows: int) -> bool:
         return len(self._samples.get(_size_of(rows), ())) > 1
 
-    def forget(self, *, after: int, rows: int | None = None) -> None:
-        """Drops the sizes that none of that many latest steps had: all, or that of those rows."""
-        for size in list(self._latest) if rows is None else self._latest.keys() & {_size_of(rows)}:
-            if self.steps - self._latest[size] >= after:
-                del self._samples[size], self._latest[size]
+    def forget(self, *, after: int) -> None:
+        """Drops the sizes that none of that many latest steps had."""
+        for size in [size for size, step in self._latest.items() if self.steps - step >= after]:
+            del self._samples[size], self._latest[size]
 
     def curve(self, slope: float) -> Curve | None:
         known = {size: min(each) for size, each in self._samples.items() if self.knows(size)}

@@ -17,9 +17,6 @@ _ROW, _DRAFTERS_ROW, _DRAFTERS_STEP = 0.06, 0.25, 0.3
 _STEPS_PER_PRICING = 8
 # A dear size is not used, so unless it is forgotten, it is never found to have become cheap.
 _STEPS_REMEMBERED, _IDLE_STEPS_REMEMBERED = 256, 4096
-# If the machine has sped up, an old time for the shortest draft would stop all drafting. A cheap
-# drafter can afford to look again sooner.
-_STEPS_REMEMBERED_OF_ONE_GUESS, _CHEAP_GUESS = 48, 0.1
 
 # A drafter that has fallen behind must earn its reading back within so many tokens, and clearly.
 _HORIZON, _CLEARLY = 256, 0.05
@@ -54,8 +51,6 @@ class Pacer:
         now = sequences, costs.steps // _STEPS_PER_PRICING, costs.news, self._drafters_costs.news
         if now != self._priced:
             costs.forget(after=_STEPS_REMEMBERED)
-            if self._prices and 0 < self._prices.guess < _CHEAP_GUESS:
-                costs.forget(after=_STEPS_REMEMBERED_OF_ONE_GUESS, rows=2 * sequences)
             if costs.steps - self._last_guessed > _IDLE_STEPS_REMEMBERED:
                 self._drafters_costs.forget(after=0)
             self._priced, self._prices = now, self._new_prices(sequences)
