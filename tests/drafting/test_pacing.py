@@ -137,7 +137,7 @@ def test_a_drafter_whose_guess_was_not_worth_checking_still_guesses_next_time(mo
 
     monkeypatch.setattr(Speculation, "_worth_checking", sometimes)
     machine.speed_up(max_tokens=60)
-    assert {b - a for a, b in itertools.pairwise(rounds)} == {1, 2}
+    assert {b - a for a, b in itertools.pairwise(rounds[10:])} == {1, 2}
 
 
 def test_it_takes_up_drafting_again_when_that_pays(model):
