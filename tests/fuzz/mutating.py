@@ -107,8 +107,9 @@ _VALUE_MAKERS = ("TUPLE", "REDUCE", "BINPERSID", "SETITEM", "APPEND", "BUILD", "
 def changed_pickles(content, random):
     """One opcode of the pickles at the start. What follows them, such as tensors, stays."""
     stream, ops = io.BytesIO(content), []
-    while content.startswith(pickle.PROTO, stream.tell()) and len(ops) < 10**5:
-        ops += pickletools.genops(stream)
+    for _ in range(5):  # as in PyTorch's old format, where the tensors may begin as a pickle does
+        if content.startswith(pickle.PROTO, stream.tell()):
+            ops += pickletools.genops(stream)
     ends = [start for _, _, start in ops[1:]] + [stream.tell()]
     codes = [
         content[start:end] * (op.name != "FRAME")
