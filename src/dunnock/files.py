@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 from dunnock.errors import DunnockError
 
+_PIECE_BYTES = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -53,3 +54,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise DunnockError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
     return content
+
+
+def file_digest(path: Path) -> str:
+    import xxhash
+
+    digest = xxhash.xxh3_128()
+    with opened(path) as file:
+        while piece := file.read(_PIECE_BYTES):
+            digest.update(piece)
+    return digest.hexdigest()

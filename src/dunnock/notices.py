@@ -4,9 +4,11 @@ Everything goes through the `dunnock` logger, so it reaches standard error unles
 configures logging otherwise.
 """
 
+import contextlib
 import logging
 import sys
 import time
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
@@ -25,6 +27,26 @@ def notice(message: str) -> None:
 
 def notices_are_shown() -> bool:
     return logger.isEnabledFor(logging.WARNING)
+
+
+@contextlib.contextmanager
+def once_for_each(kind_of: Callable[[logging.LogRecord], str | None], most: int) -> Iterator[None]:
+    """Lets through the first record of each of that many kinds, and any that has no kind."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if (kind := kind_of(record)) is None:
+            return True
+        if kind in seen or len(seen) >= most:
+            return False
+        seen.add(kind)
+        return True
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
 
 
 class Progress:

@@ -16,17 +16,6 @@ USUAL = {"model": NAME, "messages": HELLO, "max_completion_tokens": 20, "seed": 
 
 
 @pytest.fixture(scope="module")
-def model(tiny_folder):
-    return dunnock.load(tiny_folder, "bytes", threads=1)
-
-
-@pytest.fixture(scope="module")
-def url(model):
-    with serving(model) as url:
-        yield url
-
-
-@pytest.fixture(scope="module")
 def chat(url):
     return client_of(url).chat.completions
 

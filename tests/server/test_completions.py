@@ -18,17 +18,6 @@ PROMPT = "The ferry"
 
 
 @pytest.fixture(scope="module")
-def model(tiny_folder):
-    return dunnock.load(tiny_folder, "bytes", threads=1)
-
-
-@pytest.fixture(scope="module")
-def url(model):
-    with serving(model) as url:
-        yield url
-
-
-@pytest.fixture(scope="module")
 def complete(url):
     client = client_of(url)
 

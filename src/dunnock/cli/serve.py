@@ -9,7 +9,6 @@ import os
 import re
 import signal
 import socket
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from dunnock.cli.model_words import model_words
 from dunnock.cli.option_flags import SHORT_K, add_option_flags, given_options, in_force
 from dunnock.cli.terminal import Output
 from dunnock.errors import DunnockError, shown
-from dunnock.notices import logger, notice
+from dunnock.notices import logger, notice, once_for_each
 from dunnock.options import Integer, Text, checked, checked_options, resolve
 from dunnock.server import PLACES
 
@@ -133,19 +132,6 @@ def _name(arguments: argparse.Namespace) -> str:
     return os.fsencode(name).decode(errors="replace")
 
 
-@contextlib.contextmanager
-def _each_note_once() -> Iterator[None]:
+def _each_note_once() -> contextlib.AbstractContextManager[None]:
     """Requests cause notes, and must not be able to flood the log."""
-    seen: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        if len(seen) >= _MOST_NOTES or (message := record.getMessage()) in seen:
-            return False
-        seen.add(message)
-        return True
-
-    logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_new)
+    return once_for_each(logging.LogRecord.getMessage, _MOST_NOTES)

@@ -9,7 +9,7 @@ from pathlib import Path
 import dunnock
 from dunnock.dtypes import name_of
 from dunnock.errors import DunnockError, shown
-from dunnock.files import opened
+from dunnock.files import file_digest
 from dunnock.notices import notice
 from dunnock.plan import Plan
 from dunnock.store.container import PARTIAL_SUFFIX, VERSION, Entry, as_json
@@ -19,7 +19,6 @@ from dunnock.store.plans import PlanWriter
 
 _DEFAULT_GB = 5
 _SUFFIX = ".dunnock"
-_PIECE_BYTES = 1 << 20
 _MOST_SECONDS_TO_WAIT = 120
 
 
@@ -37,7 +36,7 @@ class _Entry:
         self._limit = _limit()
         package = Path(__file__).parents[1]
         own = [path for pattern in self._makers for path in package.glob(pattern)]
-        hashes = [_hash(path) for path in (*weights, *sorted(own))]
+        hashes = [file_digest(path) for path in (*weights, *sorted(own))]
         everything = pprint.pformat([dunnock.__version__, VERSION, hashes, dict(key)])
         self._path = _folder() / (xxhash.xxh3_128_hexdigest(everything.encode()) + _SUFFIX)
 
@@ -47,7 +46,7 @@ class _Entry:
             return None
         try:
             stored, sources = read_model(self._path)
-            if any(_hash(Path(source)) != recorded for source, recorded in sources.items()):
+            if any(file_digest(Path(source)) != recorded for source, recorded in sources.items()):
                 return None
         except DunnockError:
             return None
@@ -64,7 +63,7 @@ class _Entry:
             return stored
         folder = self._path.parent
         try:
-            hashes = {os.path.abspath(source): _hash(source) for source in sources}
+            hashes = {os.path.abspath(source): file_digest(source) for source in sources}
             if changed := [path for path in (*self._weights, *sources) if self._is_new(path)]:
                 raise DunnockError(f"{changed[0]} changed while it was made.")
             folder.mkdir(parents=True, exist_ok=True)
@@ -146,13 +145,3 @@ def _limit() -> float:
     raise DunnockError(
         f"DUNNOCK_CACHE_GB must be a number of gigabytes, or 0 for no cache, not {shown(text)}."
     )
-
-
-def _hash(path: Path) -> str:
-    import xxhash
-
-    digest = xxhash.xxh3_128()
-    with opened(path) as file:
-        while piece := file.read(_PIECE_BYTES):
-            digest.update(piece)
-    return digest.hexdigest()

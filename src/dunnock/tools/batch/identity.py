@@ -13,7 +13,7 @@ import xxhash
 
 import dunnock
 from dunnock.checkpoints.huggingface import shards_of
-from dunnock.files import opened
+from dunnock.files import file_digest
 from dunnock.model import Model
 from dunnock.options import FIELDS
 from dunnock.tools.batch.asking import Asking
@@ -21,7 +21,6 @@ from dunnock.tools.batch.asking import Asking
 if TYPE_CHECKING:
     from dunnock.backends.torch import Device
 
-_PIECE_BYTES = 1 << 20
 _NOT_OF_THE_TEXT = ("seed", "draft", "draft_tokens")  # the seed is recorded by itself
 _PROBE_TOKENS, _PROBE_LOGITS = 8, 32
 _SAMPLE_TEXT = "The quick brown fox, 1234567890 times; don't STOP.\n  Naïve café?"
@@ -82,14 +81,6 @@ def device_of(model: Model) -> "Device | None":
     """Where PyTorch was asked to run it."""
     backend = model._speaker.scheduler.backend
     return getattr(backend, "_device" if model.backend == "module" else "device", None)
-
-
-def file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with opened(path) as file:
-        while piece := file.read(_PIECE_BYTES):
-            digest.update(piece)
-    return digest.hexdigest()
 
 
 def _digest(data: object) -> str:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dunnock.errors import DunnockError, shown
+from dunnock.files import file_digest
 from dunnock.notices import Progress, logger, notice
 from dunnock.tools.batch.asking import ERROR, TEXTS, Answer
-from dunnock.tools.batch.identity import Identity, file_digest
+from dunnock.tools.batch.identity import Identity
 from dunnock.tools.batch.prompts import Prompts
 from dunnock.tools.batch.record import JobFolder, Record
 from dunnock.tools.batch.sliding import Question

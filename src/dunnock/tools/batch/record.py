@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dunnock.errors import DunnockError, listed
-from dunnock.files import read_bytes
+from dunnock.files import file_digest, read_bytes
 from dunnock.notices import notice
-from dunnock.tools.batch.identity import Identity, file_digest
+from dunnock.tools.batch.identity import Identity
 from dunnock.tools.batch.journal import Journal
 
 FORMAT, VERSION = "dunnock-batch", 1

@@ -3,29 +3,16 @@
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
 
-from dunnock.notices import logger
+from dunnock.notices import once_for_each
 
 _MOST_KINDS = 30
 _PARTICULARS = re.compile(r"[0-9]+|'.*'")
 
 
-@contextlib.contextmanager
-def each_note_once() -> Iterator[None]:
-    seen: set[str] = set()
+def each_note_once() -> contextlib.AbstractContextManager[None]:
+    return once_for_each(_kind, _MOST_KINDS)
 
-    def is_new(record: logging.LogRecord) -> bool:
-        if record.levelno < logging.WARNING:
-            return True
-        kind = _PARTICULARS.sub("", record.getMessage())
-        if kind in seen or len(seen) == _MOST_KINDS:
-            return False
-        seen.add(kind)
-        return True
 
-    logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_new)
+def _kind(record: logging.LogRecord) -> str | None:
+    return None if record.levelno < logging.WARNING else _PARTICULARS.sub("", record.getMessage())
