@@ -18,6 +18,8 @@ _SUBJECT_TOKENS = 8  # that are drawn at a temperature of 1, so that texts diffe
 _LONGEST_CUE = 32  # of the user's text, as a prompt
 _TEMPERATURES = (0.0, 0.5, 0.8, 0.8, 1.0)
 _CHATS = 0.75  # of the texts of a model that has a chat format
+_ONE_LINERS = 0.75  # of their questions
+_FIRST_WORD_HEAT = 4.0  # or else a third of the questions begin with "I"
 
 
 class Turn(NamedTuple):
@@ -57,6 +59,7 @@ class Scripts:
             closing = one[len(one) - shared_length(one[::-1], other[::-1]) :]
             if opening and closing and len(one) + 2 * _LONGEST_QUESTION < identity.info.context:
                 self._chat = opening, closing, self._stops | {*form.stop_tokens}
+                self._line_ends = [each for each in closing if "\n" in tokenizer.decode([each])]
 
     def __getitem__(self, number: int) -> Script:
         generator, opening = random.Random(number), self._manner.opening
@@ -69,10 +72,11 @@ class Scripts:
         elif self._chat and generator.random() < _CHATS:
             # A tuned model has seen questions too, so it can ask its own.
             opening, closing, stops = self._chat
-            question = Turn([], _LONGEST_QUESTION, 1.0, stops | {closing[0]})
-            return Script(
-                opening, [question, Turn(closing, self._length, temperature, stops)], seed
-            )
+            # It seldom ends one, though: after a line it rambles. So most end with their line.
+            ends = stops | {closing[0], *self._line_ends * (generator.random() < _ONE_LINERS)}
+            question = [Turn([], 1, _FIRST_WORD_HEAT, ends), Turn([], _LONGEST_QUESTION, 1.0, ends)]
+            answer = Turn(closing, self._length, temperature, stops)
+            return Script(opening, [*question, answer], seed)
         else:
             prompt = self._manner.prompt(generator.randrange(4), generator)
         subject = Turn([], _SUBJECT_TOKENS, 1.0, self._stops)
