@@ -5,7 +5,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 
-from dunnock.engine.scheduler import Noise, Scheduler
+from dunnock.engine import Noise, Scheduler
 from dunnock.errors import DunnockError
 from dunnock.notices import notice
 from dunnock.options import Options

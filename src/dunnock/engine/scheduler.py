@@ -10,26 +10,20 @@ than usual. So the path of a single token makes few calls and builds few objects
 """
 
 import functools
-import os
-import threading
 import time
-import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from dunnock.backends.protocol import PAGE_POSITIONS, Backend, Masks, Noise, Outputs, Site, Span
 from dunnock.engine.costs import StepCosts
 from dunnock.engine.guests import Guest
 from dunnock.engine.interrupts import DeferredInterrupt
+from dunnock.engine.jobs import Feed, Job
 from dunnock.engine.pages import PagePool, SlotPool
-from dunnock.engine.sequences import Lease, Sequence
+from dunnock.engine.sequences import Lease
+from dunnock.engine.shared_loop import SharedLoop
 from dunnock.errors import DunnockError, MemoryShortageError
-
-__all__ = ["MOST_SEQUENCES", "Feed", "Job", "Method", "Noise", "Perturbed", "Scheduler"]
 
 # More would gain no speed, and each needs a row of logits at every step.
 MOST_SEQUENCES = 64
@@ -37,74 +31,6 @@ MOST_SEQUENCES = 64
 CHUNK_TOKENS = 256
 
 _INTERRUPTED = "This request was interrupted. Send it again."
-
-
-class Feed:
-    """Tokens to append to a sequence. The last `wanted` of them give outputs.
-
-    With noise, they leave the sequence's cache unlike a clean one, so it must not be reusable.
-    If the scheduler `rescores`, `masks` may say what a constraint allows in each wanted row.
-    Feeds that are yielded together are all for one guest, or all for none. A guest may need
-    floats to be `given` with each token, `[tokens, width]`; such a feed is never cut.
-    """
-
-    __slots__ = (
-        "given",
-        "guest",
-        "masks",
-        "noise",
-        "outputs",
-        "row",
-        "sequence",
-        "tokens",
-        "wanted",
-    )
-    # Once no tokens are left: the outputs of a whole step, and this feed's first row in them.
-    outputs: Outputs
-    row: int
-
-    def __init__(
-        self, sequence: Sequence, tokens: list[int], wanted: int = 1, guest: Guest | None = None
-    ) -> None:
-        self.guest = guest
-        self.sequence = sequence
-        self.tokens = tokens
-        self.wanted = wanted
-        self.noise: Noise | None = None
-        self.masks: Masks = ()
-        self.given: NDArray[np.float32] | None = None
-
-    def output(self, name: str) -> NDArray[np.float32]:
-        """`[wanted, size]`"""
-        return np.asarray(self.outputs[name])[self.row : self.row + self.wanted]
-
-
-Method = Generator[list[Feed], None, None]
-
-
-class Job:
-    """A method, with the most pages and sequences that it can ever hold at once.
-
-    `parked` counts further slots, with no row: a sequence that waits to be forked, or a mark.
-    `on_finish` is called when the job ends without an error, even if it is cancelled unstarted.
-    """
-
-    def __init__(
-        self,
-        method: Callable[[Lease], Method],
-        pages: int,
-        sequences: int = 1,
-        on_finish: Callable[[], None] | None = None,
-        parked: int = 0,
-    ) -> None:
-        self.method = method
-        self.pages = pages
-        self.sequences = sequences
-        self.slots = sequences + parked
-        self.on_finish = on_finish
-        self.cancelled = False
-        self.done = False
-        self.error: BaseException | None = None
 
 
 class Perturbed(NamedTuple):
@@ -161,17 +87,12 @@ class Scheduler:
         self._program, self._cache = program, cache
         self._copy_page = functools.partial(backend.copy_page, cache)
         self._copy_slot = functools.partial(backend.copy_slot, cache)
-        # Any thread appends to these two. All else belongs to the holder of `_driving`.
+        # Any thread appends to these two. All else belongs to the thread that is in a step.
         self._waiting: deque[Job] = deque()
         self._cancelled: deque[Job] = deque()
         self._running: dict[Job, _Running] = {}
         self._guest_is_reading = False  # whether the last step left it tokens to read
-        self._driving = threading.Lock()
-        self._driver: int | None = None  # the thread that is in a step
-        self._stepped = threading.Condition()
-        self._watchers = 0
-        self._is_abandoned = False  # in the middle of a step, by a thread that a fork left behind
-        _SCHEDULERS.add(self)
+        self._loop = SharedLoop()
 
     @functools.cached_property
     def perturbed(self) -> Perturbed:
@@ -220,60 +141,12 @@ class Scheduler:
         with DeferredInterrupt():
             job.cancelled = True
             self._cancelled.append(job)
-            if self._driving.acquire(blocking=False):
-                try:
-                    self._drop_cancelled()
-                finally:
-                    self._driving.release()
-                    self._wake_watchers()
+            self._loop.run_if_idle(self._drop_cancelled)
 
     def drive(self, until: Callable[[], object]) -> None:
         """Runs steps, or watches another thread run them, until the condition holds."""
-        if until():
-            return
-        driving, thread = self._driving, threading.get_ident()
-        if self._driver == thread:
-            raise DunnockError(
-                "A processor cannot use the model that is calling it, which is in the middle of a "
-                "step. Load the model a second time for that."
-            )
-        with DeferredInterrupt() as interrupt:
-            while not until():
-                # Locks are not fair, so queueing on this one could outlast our own job.
-                if driving.locked():
-                    self._watch_one_step()
-                else:
-                    try:
-                        with driving:
-                            self._driver = thread
-                            try:
-                                self._step()
-                            finally:
-                                self._driver = None
-                    finally:
-                        if self._watchers:
-                            self._wake_watchers()
-                if interrupt.pending:
-                    interrupt.deliver()
-
-    def _watch_one_step(self) -> None:
-        if self._is_abandoned:
-            raise DunnockError(
-                "This process was forked while another thread was running the model, so its copy "
-                "is stuck in the middle of a step. Load the model again here, or fork while it is "
-                "idle."
-            )
-        with self._stepped:
-            self._watchers += 1
-            try:
-                if self._driving.locked():
-                    self._stepped.wait()
-            finally:
-                self._watchers -= 1
-
-    def _wake_watchers(self) -> None:
-        with self._stepped:
-            self._stepped.notify_all()
+        if not until():
+            self._loop.repeat(self._step, until)
 
     def _step(self) -> None:
         if self._cancelled:
@@ -281,11 +154,11 @@ class Scheduler:
         if self._waiting:
             self._admit()
         if drafting := self.drafting:
-            guest, turn = self._next_turn()
+            guest, served = self._next_served()
             started = self.clock()
         else:
-            guest, turn = None, self._running.values()
-        spans, parts, noised = self._gather(turn)
+            guest, served = None, self._running.values()
+        spans, parts, noised = self._gather(served)
         if not spans:
             return
         try:
@@ -331,7 +204,7 @@ class Scheduler:
         if guest:  # but drawing a guess is part of its cost
             self._record(guest.costs, spans, started)
 
-    def _next_turn(self) -> tuple[Guest | None, Iterable[_Running]]:
+    def _next_served(self) -> tuple[Guest | None, Iterable[_Running]]:
         """Guests go first, so that one step checks every draft. Long reading takes turns."""
         jobs = self._running.values()
         own = [each for each in jobs if each.feeds[0].guest is None]
@@ -369,12 +242,12 @@ class Scheduler:
             self._waiting.popleft()
             self._resume(running)
 
-    def _gather(self, turn: Iterable[_Running]) -> tuple[list[Span], list[_Part], bool]:
+    def _gather(self, served: Iterable[_Running]) -> tuple[list[Span], list[_Part], bool]:
         spans: list[Span] = []
         parts = []
         noised = False
         budget = self.chunk_tokens
-        for running in turn:
+        for running in served:
             for feed in running.feeds:
                 tokens, wanted, sequence = feed.tokens, feed.wanted, feed.sequence
                 if len(tokens) != 1:  # a single token always goes, so decoding never stalls
@@ -444,18 +317,3 @@ class Scheduler:
             job.done = True
             # These lead back to the job, and the cycle would keep a dropped model in memory.
             del job.method, job.on_finish
-
-
-_SCHEDULERS: weakref.WeakSet[Scheduler] = weakref.WeakSet()
-
-
-def _forget_other_threads() -> None:
-    """Only the thread that forked lives on in the child."""
-    for each in _SCHEDULERS:
-        each._stepped, each._watchers = threading.Condition(), 0
-        if each._driving.locked() and each._driver != threading.get_ident():
-            each._is_abandoned, each._driver = True, None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)

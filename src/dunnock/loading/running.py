@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from dunnock.backends.protocol import Backend, PlanBackend
 from dunnock.decoding.speaker import Speaker
-from dunnock.engine import MOST_SEQUENCES, PagePool, Scheduler, SlotPool, pages_for
-from dunnock.engine.scheduler import Perturbed
+from dunnock.engine import MOST_SEQUENCES, PagePool, Perturbed, Scheduler, SlotPool, pages_for
 from dunnock.errors import DunnockError
 from dunnock.isa import chosen_isa
 from dunnock.loading.identity import Found
