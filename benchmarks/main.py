@@ -55,6 +55,7 @@ _TARGET_ROWS = {
     "contention": contention,
 }
 _ROWS = _TARGET_ROWS | {
+    "imports": start_up.imports,
     "overheads": overheads,
     "methods": methods,
     "drafts": _lazily("drafts"),

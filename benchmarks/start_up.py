@@ -1,9 +1,10 @@
 """What a command costs before it gives any text."""
 
+import sys
 from functools import partial
 
 from commands import cost_of, dunnock_run, seconds_to_output
-from contest import Contest, Row
+from contest import Contest, Rival, Row
 from entrants import FOUR, Entrants, Width
 from llama_cpp import LlamaCpp
 from results import Figure
@@ -32,3 +33,16 @@ def four_bit_loads(entrants: Entrants) -> Row:
         cost = cost_of(*command)
         yield Figure(f"{which} 4-bit load, start to exit", cost.seconds, "s", most_seconds)
         yield Figure(f"{which} 4-bit load, peak memory", cost.peak_megabytes, "MB", most_megabytes)
+
+
+def imports(entrants: Entrants) -> Row:
+    def seconds(*arguments: str) -> float:
+        return cost_of(sys.executable, *arguments).seconds
+
+    numpy = Rival("`import numpy`", {"": partial(seconds, "-c", "import numpy")})
+    for work, arguments in (
+        ("dunnock --help", ("-m", "dunnock", "--help")),
+        ("import dunnock", ("-c", "import dunnock")),
+        ("from dunnock import load", ("-c", "from dunnock import load")),
+    ):
+        yield Contest(f"`{work}`", partial(seconds, *arguments), [numpy], "s")

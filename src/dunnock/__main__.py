@@ -1,5 +1,19 @@
+"""The `dunnock` command."""
+
+import signal
 import sys
 
-from dunnock.cli.main import main
 
-sys.exit(main())
+def main() -> int:
+    # There is nothing to tidy up yet, and an import can turn KeyboardInterrupt into any error.
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from dunnock.cli import main as command_line
+
+    signal.signal(signal.SIGINT, handler)
+    return command_line.main()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

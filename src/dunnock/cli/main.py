@@ -1,4 +1,4 @@
-"""The entry point: choose a command, and turn its failures into messages and exit statuses."""
+"""Choose a command, and turn its failures into messages and exit statuses."""
 
 import argparse
 import logging

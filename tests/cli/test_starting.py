@@ -1,0 +1,52 @@
+"""What happens before any model is loaded."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import dunnock
+
+HEAVY = {"torch", "transformers", "tokenizers", "huggingface_hub", "rich", "jinja2", "fastapi"}
+
+INTERRUPTED_AT_AN_IMPORT = """
+import runpy, signal, sys
+
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == {module!r}:
+        signal.raise_signal(signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.{handler})
+sys.addaudithook(interrupt)
+runpy.run_module("dunnock", run_name="__main__")
+"""
+
+
+def interrupted_help(module, handler):
+    program = INTERRUPTED_AT_AN_IMPORT.format(module=module, handler=handler)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
+    return done.returncode, bool(done.stdout), done.stderr
+
+
+@pytest.mark.parametrize("module", ["argparse", "numpy", "dunnock._native"])
+def test_ctrl_c_during_the_first_imports_ends_quietly(module):
+    assert interrupted_help(module, "default_int_handler") == (-signal.SIGINT, False, b"")
+
+
+def test_a_background_job_goes_on_ignoring_ctrl_c():
+    assert interrupted_help("numpy", "SIG_IGN") == (0, True, b"")
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "dunnock", "--help"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "argparse" in imported
+    assert not imported & HEAVY
+
+
+def test_every_public_name_is_there():
+    assert [getattr(dunnock, name).__name__ for name in dunnock.__all__] == dunnock.__all__
+    assert set(dunnock.__all__) <= set(dir(dunnock))
+    assert not hasattr(dunnock, "lode")
