@@ -19,6 +19,7 @@ logger = logging.getLogger("dunnock")
 
 _SECONDS_BEFORE_BAR = 1.0
 _SECONDS_BETWEEN_LINES = 5.0
+_MOST_SECONDS_OF_SILENCE = 60.0
 
 
 def notice(message: str) -> None:
@@ -59,6 +60,7 @@ class Progress:
         delay = _SECONDS_BEFORE_BAR if self._on_terminal else _SECONDS_BETWEEN_LINES
         self._due = time.monotonic() + delay
         self._bar: rich.progress.Progress | None = None
+        self._said, self._said_at = -1, 0.0
 
     def reach(self, done: float) -> None:
         if time.monotonic() < self._due:
@@ -68,8 +70,11 @@ class Progress:
             self._bar.update(self._bar.task_ids[0], completed=done, refresh=True)
             self._due = time.monotonic() + 0.1
         else:
-            logger.info("%s: %d%%", self._description, 100 * done / self._total)
-            self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
+            percent, now = int(100 * done / self._total), time.monotonic()
+            if percent != self._said or now >= self._said_at + _MOST_SECONDS_OF_SILENCE:
+                logger.info("%s: %d%%", self._description, percent)
+                self._said, self._said_at = percent, now
+            self._due = now + _SECONDS_BETWEEN_LINES
 
     def _start_bar(self) -> "rich.progress.Progress":
         import rich.console
