@@ -10,6 +10,7 @@ from fastapi import Request
 
 from dunnock.errors import DunnockError, shown, suggestion
 from dunnock.options import Kind, checked
+from dunnock.options.json_objects import unique_keys
 from dunnock.server import limits
 from dunnock.server.errors import ApiError
 
@@ -50,7 +51,7 @@ def refusing_depth() -> Iterator[None]:
 @refusing_depth()
 def parsed(body: bytes) -> Fields:
     try:
-        value = json.loads(body, object_pairs_hook=_unique, parse_constant=_refuse_constant)
+        value = json.loads(body, object_pairs_hook=unique_keys, parse_constant=_refuse_constant)
         json.dumps(value, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise ApiError(
@@ -59,15 +60,6 @@ def parsed(body: bytes) -> Fields:
     except ValueError as error:
         raise ApiError(f"The body is not valid JSON: {error}. Correct it.") from None
     return as_object(value, "The body", None)
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> Fields:
-    found = {}
-    for name, value in pairs:
-        if name in found:
-            raise ApiError(f"The body has {shown(name)} twice in one object. Keep one.")
-        found[name] = value
-    return found
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from dunnock.decoding.constraints.depth import search_depth
 from dunnock.errors import DunnockError, listed, shown, suggestion
+from dunnock.options.json_objects import unique_keys
 
 MOST_CHARACTERS = 1_000_000
 MOST_VALUES = 100_000
@@ -76,18 +77,10 @@ def _beyond(limit: str) -> DunnockError:
 
 
 def _loaded(text: str) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found = {}
-        for key, value in pairs:
-            if key in found:
-                raise DunnockError(f"The JSON schema has {shown(key)} twice. Keep one.")
-            found[key] = value
-        return found
-
     if len(text) > MOST_CHARACTERS:
         raise _beyond(f"{MOST_CHARACTERS:,} characters")
     try:
-        return json.loads(text.removeprefix("\ufeff"), object_pairs_hook=unique)
+        return json.loads(text.removeprefix("\ufeff"), object_pairs_hook=unique_keys)
     except RecursionError:
         raise _beyond(f"{MOST_NESTING} levels of nesting") from None
     except ValueError as error:

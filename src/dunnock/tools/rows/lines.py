@@ -9,6 +9,7 @@ from pathlib import Path
 
 from dunnock.errors import DunnockError, shown
 from dunnock.files import opened
+from dunnock.options.json_objects import unique_keys
 from dunnock.tools.rows.table import Format, Row, Table
 
 TEXT_COLUMN = "prompt"
@@ -16,6 +17,7 @@ LONGEST_ROW = 1 << 24  # characters
 MOST_COLUMNS = 10_000
 _DEEPEST = 100
 
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
 _UNDECODED = re.compile("[\udc80-\udcff]")
 NOT_UTF8 = "It is not UTF-8 text. Save the file as UTF-8."
 TOO_LONG = f"It is longer than {LONGEST_ROW:,} characters. Shorten it."
@@ -106,15 +108,3 @@ def _is_too_deep(value: object, depth: int = 0) -> bool:
         return False
     within = value.values() if isinstance(value, dict) else value
     return depth == _DEEPEST or any(_is_too_deep(each, depth + 1) for each in within)
-
-
-def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    values: dict[str, object] = {}
-    for key, value in pairs:
-        if key in values:
-            raise ValueError(f"it has the key {shown(key)} twice")
-        values[key] = value
-    return values
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)
