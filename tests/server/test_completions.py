@@ -163,6 +163,24 @@ def test_a_templates_tokens_take_no_room_in_an_echo(complete):
     assert choice.logprobs.text_offset == [0, 0, 0, 1, 2, 2, 3]
 
 
+@pytest.mark.parametrize(
+    ("template", "prompt", "offsets"),
+    [
+        ("ab: {prompt}", "ab", [0, 0, 0, 0, 0, 1]),
+        ("a{prompt}a", "aa", [0, 0, 1, 2]),
+        ("{id:97}b{prompt}", "ab", [0, 0, 0, 1]),
+        ("é{prompt}|{prompt}", "é!", [0, 0, 0, 0, 1, 2, 2, 2, 2]),
+    ],
+)
+def test_an_echo_is_not_placed_where_its_template_has_the_same_text(
+    complete, template, prompt, offsets
+):
+    (choice,) = complete(
+        prompt, {"template": template}, echo=True, logprobs=0, max_tokens=0
+    ).choices
+    assert choice.logprobs.text_offset == offsets
+
+
 def test_logprobs_may_be_true_as_in_a_chat(complete):
     assert untimed(complete(logprobs=True).choices) == untimed(complete(logprobs=1).choices)
 

@@ -158,6 +158,19 @@ def test_each_echoed_token_is_at_its_offset(name):
     assert parts == ["" if each in model.tokenizer.specials else each for each in found["tokens"]]
 
 
+@pytest.mark.parametrize(
+    ("template", "prompt", "offsets"),
+    [("the bird sings {prompt}", "the bird", [0, 0, 0, 0, 3]), ("bi{prompt}", "rd sings", [0, 2])],
+)
+def test_offsets_in_a_vocabulary_of_words(tiny_folder, template, prompt, offsets):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"the": 0, "bird": 1, "sings": 2}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    with serving(dunnock.load(tiny_folder, words, threads=1)) as url:
+        fields = {"prompt": prompt, "template": template, "max_tokens": 0}
+        (choice,) = choices(url, **fields, echo=True, logprobs=0)
+    assert choice["logprobs"]["text_offset"] == offsets
+
+
 def test_a_model_with_default_beams_and_a_two_way_prompt():
     model, expected = reference("irex-prefix")
     prompt = expected["prompt"]

@@ -1,7 +1,9 @@
 """A model as a server sees it: jobs are made in any thread, and one other thread runs them."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,9 +12,13 @@ from dunnock.decoding.scoring import prompt_scoring
 from dunnock.decoding.speaker import Prompt, Speaker, Task
 from dunnock.decoding.watching import News, Watched
 from dunnock.engine import Job
+from dunnock.errors import DunnockError
 from dunnock.options import FIELDS, TRUNCATIONS, Options, is_on, resolve
 from dunnock.text import Template
 from dunnock.text.chat import ChatFormat, chat_format
+from dunnock.text.streams import shared_length
+from dunnock.text.template import PROMPT
+from dunnock.text.tokenizer import PieceTokenizer
 
 _ANY_LENGTH = {"overflow": "slide"}
 
@@ -67,6 +73,29 @@ class Desk:
 
     def scoring(self, task: Task) -> tuple[Job, list[TokenLogprob]]:
         return prompt_scoring(self._speaker, task.prompt, task.options.logprobs or 0)
+
+    def offsets(self, prompt: Prompt, task: Task) -> list[int]:
+        """Where each token that is fed begins in the prompt's text. A template's take no room."""
+        texts, text = self._texts(task.prompt), task.text()
+        fed, start = "".join(texts), 0
+        if isinstance(prompt, str):
+            before = (task.options.template or "").partition(PROMPT)[0]
+            with contextlib.suppress(DunnockError):  # it may end in half a word, which has no token
+                opening = Template(before + PROMPT, self.tokenizer, self._speaker.rows).encode("")
+                start = shared_length("".join(self._texts(opening)), fed)
+        start = max(start, fed.find(text, start))  # a decoder may put a space before it
+        places = itertools.accumulate(map(len, texts[:-1]), initial=-start)
+        return [min(max(place, 0), len(text)) for place in places]
+
+    def _texts(self, tokens: list[int]) -> list[str]:
+        """What each adds to the text of those before it."""
+        tokenizer = self.tokenizer
+        # A tokenizer's own stream is for answers, and the regex model's omits a prompt's tokens.
+        if isinstance(tokenizer, PieceTokenizer):
+            stream = PieceTokenizer.stream(tokenizer)
+        else:
+            stream = tokenizer.stream()
+        return [stream.push([token] if token < tokenizer.size else []) for token in tokens]
 
     def _with_overflow(self, tasks: list[Task], given: Mapping[str, object]) -> list[Task]:
         options = dataclasses.replace(tasks[0].options, overflow=self.options(given).overflow)

@@ -69,7 +69,6 @@ class Answer:
             if work.ask.is_chat:
                 self._choices[index] = ChatChoice(self._tokenizer, task, index)
             else:
-                scores = work.scorings[prompt][1] if work.scorings else []
-                echoed = scores if work.ask.echo else None
-                self._choices[index] = TextChoice(self._tokenizer, task, index, echoed)
+                echo = work.echoes[prompt] if work.echoes else None
+                self._choices[index] = TextChoice(self._tokenizer, task, index, echo)
         return self._choices[index]

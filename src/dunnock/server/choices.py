@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
-from dunnock.model import Contender, Piece, PieceTokenizer, Step, Task, Tokenizer, TokenLogprob
+from dunnock.model import Contender, Piece, Step, Task, Tokenizer, TokenLogprob
+from dunnock.server.work import Echo
 
 Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in, as JSON has no infinity
@@ -85,21 +85,12 @@ class ChatChoice(Choice):
 
 
 class TextChoice(Choice):
-    """Offsets count characters from the start of the prompt as it was sent, echoed or not.
+    """Offsets count characters from the start of the prompt as it was sent, echoed or not."""
 
-    `echoed` has the log-probabilities of the prompt, if they are wanted. It is None without echo.
-    """
-
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        task: Task,
-        index: int,
-        echoed: Sequence[TokenLogprob] | None,
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, task: Task, index: int, echo: Echo | None) -> None:
         super().__init__(tokenizer, task, index)
-        self._echoed = echoed
-        self._owes_the_prompt = echoed is not None
+        self._echo = echo
+        self._owes_the_prompt = echo is not None
         if task.options.logprobs is not None:
             self._stream = tokenizer.stream(task.prompt)
             healed = tokenizer.stream(task.prompt).push(task.healed)
@@ -117,16 +108,16 @@ class TextChoice(Choice):
 
     def _logprobs(self, piece: Piece, entries: list[TokenLogprob]) -> Json:
         # A scorer asks for one new token and drops the last entry, so there must always be one.
-        if self._echoed is not None and piece.stop_logprob:
+        if self._echo and piece.stop_logprob:
             entries = [*entries, piece.stop_logprob]
         offsets = []
         for entry in entries:
             offsets.append(max(self._offset, 0))
             self._offset += len(self._stream.push([entry.token]))
         first = []  # nothing predicts it
-        if self._owes_the_prompt and self._echoed is not None:
-            first, entries = self._task.prompt[:1], [*self._echoed, *entries]
-            offsets = self._prompt_offsets() + offsets
+        if self._owes_the_prompt and self._echo:
+            first, entries = self._task.prompt[:1], [*self._echo.logprobs, *entries]
+            offsets = self._echo.offsets + offsets
         tokens = [*first, *(entry.token for entry in entries)]
         return {
             "tokens": [_name(self._tokenizer.bytes_of(token)) for token in tokens],
@@ -141,22 +132,3 @@ class TextChoice(Choice):
         for token, logprob in (*entry.alternatives, (entry.token, entry.logprob)):
             top.setdefault(_name(self._tokenizer.bytes_of(token)), _finite(logprob))
         return top
-
-    def _prompt_offsets(self) -> list[int]:
-        """The tokens of a template are no part of the text, so they take no room in it."""
-        tokenizer, text = self._tokenizer, self._task.text()
-        # A tokenizer's own stream is for answers, and the regex model's omits a prompt's tokens.
-        if isinstance(tokenizer, PieceTokenizer):
-            stream = PieceTokenizer.stream(tokenizer)
-        else:
-            stream = tokenizer.stream()
-        specials = set(tokenizer.specials.values())
-        fed, offsets, opening = "", [], 0
-        for token in self._task.prompt:
-            offsets.append(len(fed))
-            fed += stream.push([token] if token < tokenizer.size else [])
-            if token in specials and opening == offsets[-1]:
-                opening = len(fed)
-        places = (fed.find(text, opening), fed.find(text), opening)
-        start = next(place for place in places if place >= 0)
-        return [min(max(offset - start, 0), len(text)) for offset in offsets]

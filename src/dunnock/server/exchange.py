@@ -84,7 +84,7 @@ class Exchange(Response):
             if work.ask.stream:
                 await self._begin(_EVENTS)
             if work.scorings:
-                await self._run([job for job, _ in work.scorings])
+                await self._run(work.scorings)
             await (self._stream(answer) if work.is_live else self._send_whole(answer))
             if work.ask.stream:
                 await self._write(answer.last_events())

@@ -2,16 +2,23 @@
 
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from dunnock.errors import DunnockError
-from dunnock.model import Chunk, Desk, News, Piece, Task
+from dunnock.model import Chunk, Desk, Job, News, Piece, Task, TokenLogprob
 from dunnock.options import Options
 from dunnock.server import limits
 from dunnock.server.errors import ApiError
 from dunnock.server.fields import Ask
 
 _CHUNKS_AT_ONCE = 256  # so that a long backlog never holds up the event loop
+
+
+class Echo(NamedTuple):
+    """Of a prompt's tokens. Both are empty unless log-probabilities are wanted."""
+
+    logprobs: list[TokenLogprob]  # once its scoring has run
+    offsets: list[int]
 
 
 class Work:
@@ -25,8 +32,10 @@ class Work:
         limits.check_options(options, len(ask.prompts) or 1)
         self.per_prompt = _choices_per_prompt(ask, options)
         self.tasks = _tasks(desk, ask, given, options)
-        scored = self.tasks if ask.echo and options.logprobs is not None else []
-        self.scorings = [desk.scoring(task) for task in scored]
+        self.scorings: list[Job] = []
+        self.echoes: list[Echo] = []
+        if ask.echo:
+            self._echo_prompts(desk)
         self._selects = self.per_prompt < options.samples
         self.news: News = deque()
         news = self.news if ask.stream and not self._selects else None
@@ -35,6 +44,15 @@ class Work:
         self.prompt_tokens = sum(len(task.prompt) for task in self.tasks)
         self.completion_tokens = 0
         self._begun: set[int] = set()
+
+    def _echo_prompts(self, desk: Desk) -> None:
+        if self.options.logprobs is None:
+            self.echoes = [Echo([], [])] * len(self.tasks)
+            return
+        for prompt, task in zip(self.ask.prompts, self.tasks, strict=True):
+            job, logprobs = desk.scoring(task)
+            self.scorings.append(job)
+            self.echoes.append(Echo(logprobs, desk.offsets(prompt, task)))
 
     @property
     def has_backlog(self) -> bool:
