@@ -11,6 +11,7 @@ from openai.types import completion_create_params as of_completions
 from openai.types.chat import completion_create_params as of_chat
 
 import dunnock
+from dunnock.errors import OutsideTableError
 from dunnock.options import FIELDS
 from dunnock.server import limits
 from support import models
@@ -267,6 +268,22 @@ def test_the_api_key(model):
         refusal(post(url, COMPLETIONS), 401)
         assert HTTP.get(f"{url}/health").json() == {"status": "ok"}
         assert HTTP.get(url).is_success
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "cause"), [(MemoryError, 503, "memory"), (OutsideTableError, 500, "table")]
+)
+def test_a_step_that_fails_is_no_fault_of_the_request(model, url, error, status, cause):
+    """Clients try a 5xx again, and never a 400."""
+
+    def fail(*_):
+        raise error
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model._speaker.scheduler, "_run", fail)
+        found = refusal(post(url, COMPLETIONS), status)
+    assert (found["type"], cause in found["message"]) == ("server_error", True)
+    assert post(url, COMPLETIONS).is_success
 
 
 @LEGACY_ROUTE

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fastapi import Response
 from starlette.requests import ClientDisconnect
 
-from dunnock.errors import DunnockError
+from dunnock.errors import DunnockError, MemoryShortageError, OutsideTableError
 from dunnock.model import UnsoundError
 
 CLIENT_LEFT = 499  # as nginx has it
@@ -40,12 +40,16 @@ class ApiError(DunnockError):
 
 
 def as_api_error(error: BaseException) -> ApiError:
-    """What is no fault of the request is logged, and the client gets none of its details."""
+    """What nobody foresaw is logged, and the client gets none of its details."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ClientDisconnect):
         return ApiError("The client left.", status=CLIENT_LEFT)
+    if isinstance(error, MemoryShortageError):
+        return ApiError(str(error), status=503)
+    if isinstance(error, UnsoundError | OutsideTableError):
+        return ApiError(str(error), status=500)
     if isinstance(error, DunnockError):
-        return ApiError(str(error), status=500 if isinstance(error, UnsoundError) else 400)
+        return ApiError(str(error))
     logger.error("A request failed.", exc_info=error)
     return ApiError("The server failed on this request. Its log has the cause.", status=500)

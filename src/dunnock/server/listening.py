@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import signal
 import socket
 from types import FrameType
@@ -13,6 +14,9 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from dunnock.errors import DunnockError, shown
 from dunnock.server import limits
+from dunnock.server.errors import logger
+
+_REFUSED_UPGRADE = ("Unsupported upgrade request", "No supported WebSocket library")
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -47,9 +51,6 @@ class _Connection(H11Protocol):
         # asyncio does this only for a socket that was made with its protocol's number.
         transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def _get_upgrade(self) -> None:
-        """Some clients offer HTTP/2 with every request, and uvicorn would log each refusal."""
-
     def pause_writing(self) -> None:
         super().pause_writing()
         self._deadline = self.loop.call_later(limits.STALLED_SECONDS, self.transport.abort)
@@ -71,7 +72,13 @@ class Server(uvicorn.Server):
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # the next Ctrl-C waits for nothing
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Some clients offer HTTP/2 with every request, and uvicorn logs each refusal."""
+    return not record.getMessage().startswith(_REFUSED_UPGRADE)
+
+
 def server_for(app: FastAPI) -> Server:
+    logger.addFilter(_is_worth_logging)
     config = uvicorn.Config(
         app,
         http=_Connection,
