@@ -29,6 +29,7 @@ AB, END, THINK, THOUGHT, OTHER = range(256, 261)
         ('root ::= "ab"{2} "c" { 1 , 2 } "d"{1,} "e"{0}', ["ababcd", "ababccdd"], ["abbcd"]),
         ('root ::= "a"{2}{2}?', ["", "aaaa"], ["aa"]),
         ('root ::= "a\nb"', ["a\nb"], ["ab"]),
+        ('root ::= "a\r\nb" [\r\n]', ["a\nb\n"], ["a\r\nb\n", "a\nb\r"]),
         ('root ::= "a"\nroot ::= "b"', ["b"], ["a"]),
         ('root ::= root "+" root | [0-9]', ["1+2+3"], ["1+"]),
         ('root ::= ("(" root ")"){0,40}', ["()" * 40, "(()())"], ["()" * 41]),
@@ -137,6 +138,13 @@ def test_a_token_may_be_read_as_text_or_by_any_item():
     for tokens in ([AB, AB, 33], [AB, 33], [AB, 63], [THINK, 63], [OTHER, 46], [OTHER, AB, 33]):
         assert accepts(start, tokens)
     assert not accepts(start, [OTHER, 63])
+
+
+def test_readings_that_double_with_each_token_are_refused_early():
+    start = constraint(CHAT, grammar="root ::= ([a-z] | !<think>)*")
+    assert accepts(start, "abcd")
+    with pytest.raises(DunnockError, match="over 16 ways"):
+        accepts(start, "abcde")
 
 
 def test_a_grammar_may_end_with_a_stop_token():

@@ -76,6 +76,7 @@ def test_a_real_vocabulary(smollm2_folder, pattern):
         (r"(a)\1", "backreferences"),
         ("a\\", "lone backslash"),
         ("(?x)a\nb", "flag x"),
+        ("\\\\(?ix-s:a\nb)", "flag x"),
         (r"a[^\s\S]", "matches no text"),
         ("a\ud800", "not valid Unicode"),
         pytest.param("(" * 4000 + ")" * 4000, r"nested.*250", id="deep"),
@@ -85,6 +86,10 @@ def test_a_real_vocabulary(smollm2_folder, pattern):
 def test_errors(pattern, message):
     with pytest.raises(DunnockError, match=message):
         constraint(regex=pattern)
+
+
+def test_text_that_only_looks_like_the_flag_x():
+    assert accepts(constraint(regex=r"[(?x]\(?x\)"), "?(x)")
 
 
 def test_a_vast_count_does_not_hang():

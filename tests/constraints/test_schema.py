@@ -1,5 +1,6 @@
 """JSON schemas: what is written validates, and what cannot be enforced is refused."""
 
+import itertools
 import json
 import random
 import types
@@ -58,7 +59,8 @@ def test_random_walks_validate(schema):
 
 
 def test_text_and_any_mapping_are_read_alike():
-    for schema in ("\ufeff" + json.dumps(TREE), types.MappingProxyType(TREE)):
+    saved = "\ufeff" + json.dumps(TREE, indent=2).replace("\n", "\r\n")
+    for schema in (saved, types.MappingProxyType(TREE)):
         start = constraint(json_schema=schema)
         assert accepts(start, '{"not": true, "kids":[{"not":false}]}')
         for text in ('{"kids": []}', '{"not":  true}', '{\n"not": true}', ' {"not": true}'):
@@ -76,6 +78,26 @@ def test_a_model_that_favours_newlines_and_zeros_still_closes(kind):
             state.advance(token)
             text += bytes([token])
         assert list(json.loads(text)) == ["n"]
+
+
+def test_no_number_outside_its_bounds_is_allowed():
+    bounds = [-1.5, -1, -0.5, 0, 0.5, 1, 1.5]
+    texts = [sign + each for sign in ("", "-") for each in ("0", "0.25", "0.5", "1", "1.25", "2")]
+    keywords = itertools.product(("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"))
+    for (least, most), (low, high) in itertools.product(
+        keywords, itertools.combinations(bounds, 2)
+    ):
+        schema = {"type": "number", "allOf": [{least: low}, {most: high}]}
+        start, validator = constraint(json_schema=schema), jsonschema.Draft202012Validator(schema)
+        for text in texts:
+            is_valid = validator.is_valid(json.loads(text))
+            assert accepts(start, text) == is_valid or (text == "-0" and is_valid), (schema, text)
+
+
+@pytest.mark.parametrize("name", ["a b", "café", "Box[int]", "100%", "a#b"])
+def test_a_reference_may_spell_its_name_as_it_is(name):
+    start = constraint(json_schema={"$defs": {name: {"const": 1}}, "$ref": f"#/$defs/{name}"})
+    assert allowed(start) == {ord("1")}
 
 
 def test_strings_may_hold_escaped_quotes_and_any_digits():
@@ -122,6 +144,8 @@ REFUSED = [
     ({"$ref": "#/default", "default": {"not": {}}}, "names no schema"),
     ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "use anyOf"),
     ({"type": "string", "pattern": "(?=a)"}, "in a pattern, look-around"),
+    ({"items": {"pattern": "a\\"}}, "#/items.*lone backslash"),
+    ({"patternProperties": {"(?x)a": {}}}, "flag x"),
     ({"type": "integer", "minimum": 3, "maximum": 2}, "Unsatisfiable"),
     (False, "No finite"),
     ({"$ref": "#"}, "No finite"),

@@ -15,7 +15,7 @@ MOST_REPEATS = 100_000
 
 _SPACE = re.compile(r"(?:[ \t]+|#[^\r\n]*)*")
 _SPACE_AND_LINES = re.compile(r"(?:[ \t\r\n]+|#[^\r\n]*)*")
-_LINE_END = re.compile(r"\r\n|\r|\n")
+_LINE_END = re.compile(r"[\r\n]")
 _NAME = re.compile(r"[A-Za-z0-9-]+")
 _DIGITS = re.compile(r"[0-9]+")
 _CODE = re.compile(r"\\(?:x[0-9A-Fa-f]{2}|u[0-9A-Fa-f]{4}|U[0-9A-Fa-f]{8})")
@@ -26,12 +26,13 @@ _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 def parsed(text: str, token_id: Callable[[str], int], vocabulary: int) -> Rules:
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")  # within a quoted text too
     if len(text) > MOST_CHARACTERS:
         raise DunnockError(
             f"The grammar has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}. "
             "Shorten it."
         )
-    return _Parser(text.removeprefix("\ufeff"), token_id, vocabulary).rules()
+    return _Parser(text, token_id, vocabulary).rules()
 
 
 class _Parser:

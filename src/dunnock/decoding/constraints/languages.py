@@ -12,6 +12,7 @@ from dunnock.decoding.constraints import gbnf, grammar, lark, schema
 from dunnock.decoding.constraints.grammar import NOTHING, ROOT, UNICODE, Ranges, Tokens
 from dunnock.decoding.constraints.lexemes import with_lexemes
 from dunnock.decoding.constraints.lexicon import MARKS, Lexicon
+from dunnock.decoding.constraints.patterns import pattern_fault
 from dunnock.engine import Allowed
 from dunnock.errors import DunnockError, listed
 from dunnock.text import Tokenizer
@@ -27,7 +28,6 @@ _LIMITS = llguidance.LLParserLimits(
     verbose_errors=False,
 )
 _DEAD_END = "NoExtension"  # how llguidance begins to say that no text is left
-_VERBOSE_FLAG = re.compile(r"(?<!\\)\(\?[a-zA-Z]*x")
 
 
 class Language(NamedTuple):
@@ -116,11 +116,8 @@ def from_regex(pattern: str, tokenizer: Tokenizer, lexicon: Lexicon) -> Language
             f"{schema.LONGEST_PATTERN:,}. Shorten it, or write it as a grammar."
         )
     check_text(pattern)
-    # regex_to_lark would drop the first, and turn the second's layout into text.
-    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
-        raise DunnockError("The regex ends in a lone backslash. Double it, or remove it.")
-    if _VERBOSE_FLAG.search(pattern):
-        raise DunnockError("The regex has the flag x, which is not supported. Remove its layout.")
+    if fault := pattern_fault(pattern):
+        raise DunnockError(f"The regex {fault}")
     source = f"start: TEXT\nTEXT: /{llguidance.regex_to_lark(pattern, 'dws')}/"
     matcher = _matcher("regex", source, lexicon)
     if lexicon.alphabet == UNICODE:

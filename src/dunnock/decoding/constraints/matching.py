@@ -18,7 +18,7 @@ from dunnock.text import Tokenizer, spelling
 from dunnock.text.spelling import Joint
 
 MOST_DIGITS = 20  # in a row, in a JSON number that could end
-MOST_READINGS = 64
+MOST_READINGS = 16  # each takes a step's whole budget of work, and their number may double
 
 _MOST_FORCED = 128  # bytes in a draft
 _CONTEXT = 8  # tokens, as many as a stream looks back

@@ -4,9 +4,10 @@ import json
 import math
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from dunnock.decoding.constraints.depth import search_depth
+from dunnock.decoding.constraints.patterns import pattern_fault
 from dunnock.errors import DunnockError, listed, shown, suggestion
 from dunnock.options.json_objects import unique_keys
 
@@ -18,6 +19,7 @@ MOST_PROPERTIES = 2_000
 MOST_PATTERNS = 200
 LONGEST_PATTERN = 10_000
 LARGEST_NUMBER = 2**53  # llguidance holds numbers as doubles
+_NEAREST_TO_ZERO = 1e-20  # it writes a bound out in full
 
 FORMATS = (
     "date",
@@ -148,6 +150,18 @@ def _wanted(key: str, value: Any) -> str | None:
     return None
 
 
+def _patterns(schema: dict[str, Any]) -> list[str]:
+    return [*schema.get("patternProperties", ()), *filter(None, [schema.get("pattern")])]
+
+
+def _past_whole_number(key: str, bound: float) -> float:
+    """llguidance allows 0 in (0, 0.5), and -1 in (-1.5, -1), unless the bound has a fraction."""
+    inwards = 1 if key == "exclusiveMinimum" else -1
+    if bound != int(bound) or not 0 <= bound * inwards < LARGEST_NUMBER // 2:
+        return bound
+    return math.nextafter(bound, inwards * math.inf) if bound else inwards * _NEAREST_TO_ZERO
+
+
 class _Checker:
     def __init__(self) -> None:
         self._schemas: dict[str, Any] = {}  # by pointer and by anchor
@@ -165,6 +179,9 @@ class _Checker:
             self._check(key, value, path)
         self._check_together(given, path)
         self._count(given)
+        for pattern in _patterns(given):
+            if fault := pattern_fault(pattern):
+                raise _error(path, f"the pattern {shown(pattern)} {fault}")
         # llguidance would look for whatever $schema and $id name.
         kept = {
             key: self._value(key, value, path)
@@ -209,7 +226,7 @@ class _Checker:
             )
 
     def _count(self, given: dict[str, Any]) -> None:
-        patterns = [*given.get("patternProperties", ()), *filter(None, [given.get("pattern")])]
+        patterns = _patterns(given)
         self._patterns += len(patterns)
         self._properties += len({*given.get("properties", ()), *given.get("required", ())})
         if self._properties > MOST_PROPERTIES:
@@ -228,20 +245,24 @@ class _Checker:
             return self.schema(schema, pointer)
 
         if key == "$ref":
-            links.append(unquote(value))
+            links.append(target := unquote(value))
+            # llguidance takes only a strict URI, and people write names with spaces and accents.
+            return "#" + quote(target[1:], safe="/$", errors="replace")
         if key in _NAMED_SCHEMAS:
             return {name: inner(each, name) for name, each in value.items()}
         if key in _LISTED_SCHEMAS or (key == "items" and isinstance(value, list)):
             return [inner(each, str(index)) for index, each in enumerate(value)]
         if key in _ONE_SCHEMA:
             return inner(value)
+        if key in ("exclusiveMinimum", "exclusiveMaximum"):
+            return _past_whole_number(key, value)
         return int(value) if key in _COUNTS else value
 
     def resolve(self) -> None:
         for reference, path in self._references.items():
-            if unquote(reference) not in self._schemas:
-                advice = suggestion(reference[:100], list(self._schemas)[:1000]) or " Define it."
-                raise _error(path, f"the $ref {shown(reference)} names no schema.{advice}")
+            if (target := unquote(reference)) not in self._schemas:
+                advice = suggestion(target[:100], list(self._schemas)[:1000]) or " Define it."
+                raise _error(path, f"the $ref {shown(target)} names no schema.{advice}")
         if search_depth(self._links, "#") > MOST_DEPTH:
             raise _beyond(f"{MOST_DEPTH} levels of schemas and $refs")
 
