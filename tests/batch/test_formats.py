@@ -55,6 +55,15 @@ def test_any_format_becomes_any_other(here, source, output):
     assert read(here / f"out.{output}") == [row | added for row in ROWS]
 
 
+def test_json_too_deep_for_parquet_goes_on_as_text(here):
+    (here / "in.jsonl").write_text(f'{{"prompt": "a", "deep": {"[" * 90}1{"]" * 90}}}')
+    assert batch(*reciting(here, "Z"), "in.jsonl", "-o", "out.parquet") == 0
+    value = read(here / "out.parquet")[0]["deep"]
+    for _ in range(32):
+        (value,) = value
+    assert value == "[" * 58 + "1" + "]" * 58
+
+
 def test_text_has_one_line_for_each_row(here):
     (here / "in.jsonl").write_text('{"prompt": "a"}\n{}\n{"prompt": "b"}\n')
     assert batch(*reciting(here, "\\d\nZ"), "in.jsonl", "-o", "out.txt") == 1

@@ -164,6 +164,17 @@ def test_ray_is_set_up_before_the_users_code_can_import_it(here, model, surround
     assert finished(start(words, surroundings))[0] == 40
 
 
+def test_a_ray_that_cannot_be_kept_to_this_machine_is_not_started(here, model, surroundings, start):
+    prompts_file(here / "in.txt", 1)
+    changed = (
+        "import ray, ray._private.node as node; del node.Node.start_api_server; "
+        "ray.init = lambda *_, **__: os._exit(40)"
+    )
+    words = *model, "in.txt", "-o", "out.csv", "--ray"
+    status, errors = finished(start(words, surroundings | ON_LOOPBACK, changed))
+    assert (status, "cannot keep Ray" in errors) == (2, True), errors
+
+
 # Before the shared cluster starts, so that the two do not run side by side.
 def test_a_job_moves_to_a_cluster_of_its_own_and_outlives_a_worker(
     here, model, surroundings, start

@@ -149,6 +149,27 @@ def test_parquet_gives_python_values(tmp_path):
     assert (table.place(bad.number), "UTF-8" in bad.fault) == ("Row 2", True)
 
 
+def test_a_time_zone_that_the_machine_lacks_spoils_only_its_rows(tmp_path):
+    times = pa.array([1, None], pa.timestamp("s", "Nowhere/Town"))
+    pq.write_table(pa.table({"prompt": ["a", "b"], "at": times}), tmp_path / "in.parquet")
+    bad, good = read_rows(tmp_path / "in.parquet")
+    assert ("time zone" in bad.fault, good.fault) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "clean"),
+    [
+        ("txt", "é one\ntwo\n"),
+        ("jsonl", '{"prompt": "é one"}\n{"prompt": "two"}\n'),
+        ("tsv", "prompt\tid\né one\t1\ntwo\t2\n"),
+    ],
+)
+def test_other_formats_read_the_same_however_they_are_saved(read, name, clean):
+    for content in (clean, "\ufeff" + clean.replace("\n", "\r\n"), clean.rstrip()):
+        rows = read(f"mes données.{name}", content)
+        assert [(r.values["prompt"], r.fault) for r in rows] == [("é one", None), ("two", None)]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [

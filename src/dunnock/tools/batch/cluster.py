@@ -18,6 +18,8 @@ LOCAL = "local"
 _ADDRESS = re.compile(r"local|auto|[^\s/]+:[0-9]{1,5}")
 _SECONDS_TO_CONNECT = 10
 _OBJECT_STORE_BYTES = 256 << 20  # it holds only prompts and answers, and spills to disk
+# $TMPDIR may be too long for the path of a socket. On Windows, Ray's sockets have no path.
+_TEMPORARY = None if os.name == "nt" else "/tmp"
 
 # Ray reads these as it is imported, and its processes inherit them.
 # Without the second, a thread of Ray Data that outlives a failed job would start a new cluster,
@@ -53,8 +55,7 @@ def connected(address: str, cpus: int) -> Iterator[str]:
 
         quietly = {"logging_level": logging.CRITICAL, "log_to_driver": False}
         if address == LOCAL:
-            # Not in $TMPDIR, which may be too long for the path of a socket.
-            folder = tempfile.mkdtemp(prefix="ray-", dir=os.environ.get("RAY_TMPDIR") or "/tmp")
+            folder = tempfile.mkdtemp(prefix="ray-", dir=os.environ.get("RAY_TMPDIR") or _TEMPORARY)
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.callback(ray.shutdown)
         try:
@@ -62,6 +63,8 @@ def connected(address: str, cpus: int) -> Iterator[str]:
                 context = _started(cpus, folder, quietly)
             else:
                 context = ray.init(_reached(address), **quietly)
+        except DunnockError:
+            raise
         except Exception as error:  # Ray raises many kinds, and its own have no common base
             action = "start a Ray cluster" if address == LOCAL else f"join Ray at {address}"
             raise DunnockError(
@@ -97,8 +100,10 @@ def environment_for(address: str) -> Iterator[None]:
 
 def _reached(address: str) -> str:
     """Ray itself would wait a quarter of an hour for an address where nothing listens."""
-    from ray._private.services import canonicalize_bootstrap_address
-
+    try:
+        from ray._private.services import canonicalize_bootstrap_address
+    except ImportError:  # it is private, and without it only the quick refusal is lost
+        return address
     found: str = canonicalize_bootstrap_address(address)
     host, _, port = found.rpartition(":")
     socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_CONNECT).close()
@@ -107,11 +112,20 @@ def _reached(address: str) -> str:
 
 def _started(cpus: int, folder: str, settings: Mapping[str, object]) -> Any:
     import ray
-    from ray._private.node import Node
 
     # Even with no dashboard and no usage statistics, Ray starts the dashboard's process, which
-    # asks three clouds' metadata addresses where it is. No setting stops that.
-    start_api_server, Node.start_api_server = Node.start_api_server, lambda *_, **__: None
+    # asks three clouds' metadata addresses where it is. No setting stops that, so a Ray whose
+    # private names have changed starts no cluster.
+    try:
+        from ray._private.node import Node
+
+        start_api_server = Node.start_api_server
+    except (ImportError, AttributeError) as error:
+        raise DunnockError(
+            f"Dunnock cannot keep Ray {ray.__version__} to this machine. Upgrade Dunnock, or start "
+            "a cluster yourself with `ray start --head` and give --ray auto."
+        ) from error
+    Node.start_api_server = lambda *_, **__: None
     try:
         return ray.init(
             LOCAL,

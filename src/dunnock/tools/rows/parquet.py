@@ -16,6 +16,7 @@ from dunnock.tools.rows.table import Format, Row, Table
 ROWS_AT_ONCE = 256
 _BUFFER_BYTES = 1 << 16  # with none, a row group's whole column is read at once
 _UNREADABLE = object()
+_BEYOND_PYTHON = ValueError, OverflowError, KeyError  # the last is for a time zone
 
 
 @contextlib.contextmanager
@@ -57,8 +58,8 @@ def read_parquet(path: Path) -> Table:
             pairs = zip(columns, cells, strict=True)
             values = {name: cell for name, cell in pairs if cell is not _UNREADABLE}
             lost = next((name for name in columns if name not in values), None)
-            fault = None if lost is None else f"Its {shown(lost)} is damaged, or is not UTF-8."
-            yield Row(number, values, fault)
+            causes = "is damaged, is not UTF-8, or is in a time zone that this machine lacks"
+            yield Row(number, values, None if lost is None else f"Its {shown(lost)} {causes}.")
 
     return Table(path, Format.PARQUET, columns, count, read)
 
@@ -66,13 +67,13 @@ def read_parquet(path: Path) -> Table:
 def _values(column: Any) -> list[object]:
     try:
         return list(column.to_pylist())
-    except (ValueError, OverflowError):
+    except _BEYOND_PYTHON:
         return [_value(cell) for cell in column]
 
 
 def _value(cell: Any) -> object:
     """Python's times have no nanoseconds and no year past 9999, but Arrow can spell them."""
-    with contextlib.suppress(ValueError, OverflowError):
+    with contextlib.suppress(*_BEYOND_PYTHON):
         return cell.as_py()
     with contextlib.suppress(ValueError, pa.ArrowException):
         return cell.cast(pa.string()).as_py()

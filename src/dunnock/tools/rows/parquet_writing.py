@@ -13,6 +13,7 @@ from dunnock.tools.rows.writing import Added
 
 _GROUP_ROWS, _GROUP_BYTES = 16_384, 4 << 20
 _MOST_FIELDS = 100  # an object with more keys is a lookup table, and no record
+_DEEPEST = 32  # Arrow reads a schema of 100 levels, and a list takes two
 _EXACT_IN_A_FLOAT = 2**53
 
 # A shape is None, one of these names, [shape] or {key: shape}. Whatever fits no type is text.
@@ -126,11 +127,11 @@ def _name_of(value: object) -> str:
     return "text"
 
 
-def _type(shape: _Shape) -> Any:
+def _type(shape: _Shape, depth: int = 0) -> Any:
+    if not isinstance(shape, list | dict):
+        return _TYPES[shape]
+    if not shape or depth == _DEEPEST:  # Parquet has no record without fields
+        return pa.string()
     if isinstance(shape, list):
-        return pa.list_(_type(shape[0]))
-    if isinstance(shape, dict):  # Parquet has no record without fields
-        return (
-            pa.struct({key: _type(each) for key, each in shape.items()}) if shape else pa.string()
-        )
-    return _TYPES[shape]
+        return pa.list_(_type(shape[0], depth + 1))
+    return pa.struct({key: _type(each, depth + 1) for key, each in shape.items()})
