@@ -257,6 +257,11 @@ def test_arguments_that_are_refused(tiny_folder, arguments, message):
         HarnessModel.create_from_arg_string(f"pretrained={tiny_folder},tokenizer=bytes,{arguments}")
 
 
+def test_an_empty_config_is_refused(refusal, tmp_path):
+    (tmp_path / "run.yaml").touch()
+    assert "must be a mapping" in refusal("m", "--harness", "--config", tmp_path / "run.yaml")
+
+
 def test_a_missing_extra_is_named(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     assert "pip install 'dunnock[eval]'" in refusal("m", "--harness", "-t", "x")

@@ -36,10 +36,16 @@ def hand_over(words: Sequence[str], model_arguments: Mapping[str, object]) -> No
         sys.argv = own_words
 
 
+def _configured(path: str) -> dict[str, Any]:
+    try:
+        return dict(EvaluatorConfig.load_yaml_config(path))
+    except TypeError as error:  # a file that is empty, or holds no mapping
+        raise DunnockError(f"The harness stopped: {error}") from error
+
+
 def _choose_model(parsed: argparse.Namespace, ours: Mapping[str, object]) -> None:
     flags = {name: value for name, value in vars(parsed).items() if value}
-    given: dict[str, Any] = EvaluatorConfig.load_yaml_config(parsed.config) if parsed.config else {}
-    given |= flags
+    given = (_configured(parsed.config) if parsed.config else {}) | flags
     if (model := given.get("model", NAME)) != NAME:
         if ours:
             raise DunnockError(
