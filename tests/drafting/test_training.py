@@ -142,10 +142,16 @@ def test_it_starts_from_the_models_own_tables(tiny_folder, tiny_reference):
 def test_a_tuned_model_is_set_to_ask_and_to_answer(smollm2_folder):
     model = dunnock.load(smollm2_folder)
     texts = scripts.Scripts(model._speaker.drafters.model.identity)
-    chats = [texts[number] for number in range(40) if texts[number].turns[1].given]
+    chats = [texts[number] for number in range(40) if texts[number].turns[-1].given]
     assert 20 < len(chats) < 40
-    asked = [*chats[0].prompt, *model.tokenizer.encode("Why?"), *chats[0].turns[1].given]
+    asked = [*chats[0].prompt, *model.tokenizer.encode("Why?"), *chats[0].turns[-1].given]
     assert asked == model.chat([{"role": "user", "content": "Why?"}], max_tokens=0).prompt_tokens
+
+    line_end = model.tokenizer.encode("\n")[0]
+    one_liners = [each for each in chats if line_end in each.turns[1].stop_tokens]
+    assert len(chats) / 2 < len(one_liners) < len(chats)
+    measured = model.tokenizer.decode(measuring._prompt(model, one_liners[0], 8))
+    assert re.search(r"user\n.{8,}<\|im_end\|>\n<\|im_start\|>assistant\n$", measured)
 
 
 @pytest.mark.parametrize("at", [50, 130])  # in the writing, and in the training

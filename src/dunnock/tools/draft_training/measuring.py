@@ -45,10 +45,13 @@ def _prompt(model: Model, script: Script, most: int) -> list[int]:
     """With a chat's question, or the first words, written out."""
     if model._speaker.two_way:
         return script.prompt
-    opening, answer = script.turns
-    options = {"temperature": opening.temperature, "stop_tokens": list(opening.stop_tokens)}
-    written = _written(model, script.prompt, min(opening.most, most), seed=script.seed, **options)
-    return [*script.prompt, *written.tokens, *answer.given]
+    *openings, answer = script.turns
+    prompt = script.prompt
+    for turn in openings:
+        options = {"temperature": turn.temperature, "stop_tokens": list(turn.stop_tokens)}
+        written = _written(model, prompt, min(turn.most, most), seed=script.seed, **options)
+        prompt = prompt + written.tokens
+    return prompt + answer.given
 
 
 def _written(model: Model, prompt: list[int], most: int, **options: Any) -> Completion:
