@@ -14,7 +14,7 @@ from dunnock.errors import OutsideTableError
 from dunnock.plan import PAGE_POSITIONS, Channel, Floats, Layout, Matrix, Plan, Ternary, Value, ops
 from dunnock.plan.evaluate import evaluate, softmax
 from dunnock.plan.turning import Noise, turned
-from dunnock.plan.weights import GROUP, Int4, rotate, unrotate
+from dunnock.plan.weights import rotate, unrotate
 
 Array = NDArray[Any]
 
@@ -47,10 +47,9 @@ class NumpyBackend:
         self._weights: weakref.WeakKeyDictionary[Matrix, Weights] = weakref.WeakKeyDictionary()
 
     def compile(self, plan: Plan) -> Plan:
-        for value in plan.nested_values:
-            for matrix in ops.matrices_of(value.op):
-                if matrix not in self._weights:
-                    self._weights[matrix] = _read_whole(matrix)
+        for matrix in plan.matrices:
+            if matrix not in self._weights:
+                self._weights[matrix] = _read_whole(matrix)
         return plan
 
     def detached(self, plan: Plan) -> Plan:
@@ -215,13 +214,8 @@ def _read_whole(matrix: Matrix) -> Weights:
         return to_float32(matrix.read(0, matrix.shape[0]))
     if isinstance(matrix, Ternary):
         return _Trits(matrix.read(0, matrix.shape[0]), matrix.scale)
-    if isinstance(matrix, Int4):
-        nibbles, multipliers, scales, kept = matrix.read(0, matrix.shape[0])
-        codes = np.stack([nibbles & 15, nibbles >> 4], axis=2).reshape(len(nibbles), -1)
-        codes = (codes.astype(np.int16) - 8) * multipliers.repeat(GROUP, axis=1)
-    else:
-        codes, scales, kept = matrix.read(0, matrix.shape[0])
-    return _Rounded(codes, scales, to_float32(kept), matrix.kept_columns)
+    rows = matrix.read(0, matrix.shape[0])
+    return _Rounded(rows.codes, rows.scales, to_float32(rows.kept), matrix.kept_columns)
 
 
 def _lookup(weights: Weights, columns: int, indices: Array) -> Array:

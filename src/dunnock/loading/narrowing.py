@@ -15,7 +15,6 @@ from dunnock.loading.running import memory_explained
 from dunnock.loading.runtime import Runtime
 from dunnock.notices import notice
 from dunnock.plan import Int4, Plan
-from dunnock.plan.ops import matrices_of
 from dunnock.quantise import int8
 
 _PROBE_TOKENS = 32
@@ -57,8 +56,7 @@ def _say_what_is_unusual(found: Found) -> None:
             f"is {mean_kl:.2g} nats, where under 0.1 is usual. Use the weights as stored, or "
             "see with `dunnock check` whether 8 bits do better."
         )
-    matrices = (each for value in found.body.nested_values for each in matrices_of(value.op))
-    if not any(isinstance(each, Int4) for each in matrices):
+    if not any(isinstance(each, Int4) for each in found.body.matrices):
         notice(
             "Every matrix of this model is ternary, small or sensitive, so it is the same at 4 "
             "bits as at 8."

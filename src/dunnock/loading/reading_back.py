@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 from dunnock.backends.protocol import Backend
 from dunnock.dtypes import BFLOAT16
 from dunnock.plan import Floats, Matrix, Plan, lookup, token
-from dunnock.plan.ops import matrices_of
 from dunnock.plan.passes import with_matrices
 
 
 def read_back(detached: Plan, backend: Backend) -> Plan:
     """The plan as it was before it was detached, to the bit. All its matrices are floats."""
     readable: dict[Matrix, Matrix] = {}
-    for matrix in {each for value in detached.nested_values for each in matrices_of(value.op)}:
+    for matrix in detached.matrices:
         assert isinstance(matrix, Floats)
         reader = _Reader(matrix, backend)
         edges = itertools.accumulate((part.shape[0] for part in matrix.parts), initial=0)

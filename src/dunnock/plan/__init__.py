@@ -1,4 +1,12 @@
-"""A model, described once: the ops, a builder, and passes over what it builds."""
+"""A model, described once: the ops, a builder, and passes over what it builds.
+
+ops.py         the ops, with `functions.py` for a map's and `weights.py` for their matrices
+graph.py       values, the plan that they form, and the layout of its cache
+build.py       the words in which a family describes its model
+passes.py      plans from plans; `perturbing.py` is the pass for DRuGS
+evaluate.py    what the ops within a row mean, in NumPy; `turning.py` does so for `Turn`
+printing.py    a plan as text
+"""
 
 from dunnock.plan.build import (
     Rotary,

@@ -81,8 +81,7 @@ def _norm(op: ops.Norm, x: Array) -> Array:
 
 
 def _rope(op: ops.Rope, x: Array, cos: Array, sin: Array) -> Array:
-    pairs = np.arange(cos.shape[1])
-    first, second = (2 * pairs, 2 * pairs + 1) if op.adjacent else (pairs, pairs + len(pairs))
+    first, second = op.partners(cos.shape[1])
     a, b, cos, sin = x[..., first], x[..., second], cos[:, None], sin[:, None]
     turned = x.copy()
     turned[..., first] = a * cos - b * sin

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 import dunnock.plan.ops as ops
 from dunnock.plan.ops import Constant, Instruction, Map, Op, Reshape, Take
+from dunnock.plan.weights import Matrix
 
 PAGE_POSITIONS = 32
 
@@ -157,6 +158,10 @@ class Plan:
                 nested += value.op.body.nested_values
             nested.append(value)
         return nested
+
+    @property
+    def matrices(self) -> set[Matrix]:
+        return {matrix for value in self.nested_values for matrix in ops.matrices_of(value.op)}
 
     @property
     def causal_only(self) -> bool:

@@ -148,12 +148,14 @@ class Hash:
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """(x [heads, size], cos [pairs], sin [pairs]): turns the first `pairs` pairs of each head.
-
-    Pair i is (2i, 2i + 1) if adjacent, and (i, i + pairs) if not.
-    """
+    """(x [heads, size], cos [pairs], sin [pairs]): turns the first `pairs` pairs of each head."""
 
     adjacent: bool
+
+    def partners(self, pairs: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The indices of each pair's first element, and of its second."""
+        each = np.arange(pairs)
+        return (2 * each, 2 * each + 1) if self.adjacent else (each, each + pairs)
 
 
 @dataclass(frozen=True, eq=False)

@@ -83,6 +83,13 @@ class Int4Rows(NamedTuple):
     scales: NDArray[np.float32]  # [rows]
     kept: NDArray[Any]  # [rows, kept columns]
 
+    @property
+    def codes(self) -> NDArray[np.int16]:
+        """Each times its group's multiplier, so that they stand where `Int8Rows.codes` do."""
+        unsigned = np.stack([self.nibbles & 15, self.nibbles >> 4], axis=2)
+        codes = unsigned.reshape(len(unsigned), -1).astype(np.int16) - 8
+        return np.asarray(codes * self.multipliers.repeat(GROUP, axis=1))
+
 
 @dataclass(frozen=True, eq=False)
 class Int4:

@@ -40,7 +40,8 @@ class ModuleBackend:
         self, caller: Caller, context: int, *, leaks: bool = False, device: Device | None = None
     ) -> None:
         self._caller, self._model = caller, caller.model
-        self._context, self._leaks, self._device = context, leaks, device
+        self._context, self._leaks, self.device = context, leaks, device
+        self._device = device  # only for `tools.batch.identity`, which can read `device` instead
         self._has_told_of_repeating = False
         way = "by its own steps" if self._model.stepper else "with no cache"
         self.description = f"PyTorch, {way}, {caller.threads} thread{'s' * (caller.threads > 1)}"
@@ -75,9 +76,9 @@ class ModuleBackend:
         device.explained(move, "the model's weights", "Free some", move_back)
 
     def _guarded(self, work: Callable[[], _Result]) -> _Result:
-        if self._device is None:
+        if self.device is None:
             return work()
-        return self._device.explained(work, "this request", "Ask for fewer tokens, or free some")
+        return self.device.explained(work, "this request", "Ask for fewer tokens, or free some")
 
     @property
     def layout(self) -> Layout:

@@ -2,11 +2,9 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -153,17 +151,12 @@ def ranking(_: Frame, x: Tensor) -> Tensor:
     return x.sort(dim=1, descending=True, stable=True).indices
 
 
-def _partners(op: ops.Rope, pairs: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    numbers = np.arange(pairs)
-    return (2 * numbers, 2 * numbers + 1) if op.adjacent else (numbers, numbers + pairs)
-
-
 def rope_factors(op: ops.Rope, size: int, pairs: int, device: Device) -> Kernel:
     """(cos, sin) to `[rows, 2, size]`: what multiplies each element, and what its partner.
 
     They are made once, and serve every layer.
     """
-    first, second = _partners(op, pairs)
+    first, second = op.partners(pairs)
     # Each entry is one of: 1, 0, the cosines, the sines, and the negated sines.
     entries = np.repeat(np.array([[0], [1]], np.int64), size, axis=1)
     entries[0, first] = entries[0, second] = 2 + np.arange(pairs)
@@ -180,7 +173,7 @@ def rope_factors(op: ops.Rope, size: int, pairs: int, device: Device) -> Kernel:
 
 def rope(op: ops.Rope, size: int, pairs: int, device: Device) -> Kernel:
     """(x, the result of `rope_factors`)"""
-    first, second = _partners(op, pairs)
+    first, second = op.partners(pairs)
     order = np.arange(size, dtype=np.int64)
     order[first], order[second] = second, first
     partners = device.tensor(order)

@@ -1,7 +1,7 @@
 """A plan's matrices on the device, in floats whatever their format."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,9 +12,9 @@ from dunnock.backends.torch.devices import Device
 from dunnock.dtypes import name_of, to_float32
 from dunnock.errors import DunnockError
 from dunnock.notices import Progress
-from dunnock.plan import Floats, Int4, Int8, Matrix, Plan, Ternary, ops
+from dunnock.plan import Floats, Matrix, Plan, Ternary, ops
 from dunnock.plan.passes import routers, with_matrices
-from dunnock.plan.weights import GROUP, hollow, unrotate
+from dunnock.plan.weights import hollow, unrotate
 
 _CHUNK_WEIGHTS = 1 << 22
 _FEWEST_NARROW_ROWS = 32
@@ -77,10 +77,9 @@ class Weights:
         return torch.stack([each[at] for each, at in homes])
 
     def detached(self, plan: Plan) -> Plan:
-        matrices = {matrix for value in plan.nested_values for matrix in ops.matrices_of(value.op)}
-        hollows: Mapping[Matrix, Matrix] = {matrix: hollow(matrix) for matrix in matrices}
+        hollows = {matrix: hollow(matrix) for matrix in plan.matrices}
         self._homes.update(
-            {hollows[each]: self._homes[each] for each in matrices if each in self._homes}
+            {hollows[each]: self._homes[each] for each in hollows if each in self._homes}
         )
         return with_matrices(plan, hollows)
 
@@ -103,15 +102,8 @@ def _floats(matrix: Matrix, start: int, stop: int) -> NDArray[np.float32]:
     """Trits stay whole, and so are exact in every type. Their scale comes after the product."""
     if isinstance(matrix, Floats | Ternary):
         return to_float32(matrix.read(start, stop))
-    if isinstance(matrix, Int8):
-        codes, scales, kept = matrix.read(start, stop)
-        whole = codes.astype(np.float32)
-    else:
-        assert isinstance(matrix, Int4)
-        nibbles, multipliers, scales, kept = matrix.read(start, stop)
-        pairs = np.stack([nibbles & 15, nibbles >> 4], axis=-1).astype(np.float32) - 8
-        whole = pairs.reshape(len(pairs), -1) * multipliers.repeat(GROUP, axis=1)
-    rows = unrotate(whole * scales[:, None], matrix.shape[1])
+    stored = matrix.read(start, stop)
+    rows = unrotate(stored.codes.astype(np.float32) * stored.scales[:, None], matrix.shape[1])
     # The codes leave rounding errors in these columns, which their huge inputs must not meet.
-    rows[:, matrix.kept_columns] = to_float32(kept)
+    rows[:, matrix.kept_columns] = to_float32(stored.kept)
     return rows

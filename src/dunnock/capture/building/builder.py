@@ -93,10 +93,8 @@ class Builder(Views):
             return self.constant(rows[0])
         steady = int(np.flatnonzero(differs)[-1]) + 1
         if 2 * steady < self.length:
-            rows, index = (
-                rows[: steady + 1],
-                self.apply("minimum", self.position(), self.constant(steady)),
-            )
+            rows = rows[: steady + 1]
+            index = self.apply("minimum", self.position(), self.constant(steady))
         else:
             self.is_limited = True
             rows, index = rows[np.minimum(np.arange(self.length), len(rows) - 1)], self.position()

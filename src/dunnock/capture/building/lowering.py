@@ -136,9 +136,8 @@ class _Lowering:
             for source, distance, _ in self._reads[node]
             if source in members and not distance
         )
-        if any(node.attends for node in nodes) or not networkx.is_directed_acyclic_graph(
-            within_row
-        ):
+        is_ordered = networkx.is_directed_acyclic_graph(within_row)
+        if not is_ordered or any(node.attends for node in nodes):
             raise irregular().at(nodes[-1].site)
 
         carried = {node: kept for node in nodes if (kept := self._wanted_later(node, members))[1]}

@@ -66,10 +66,8 @@ def _read(builder: Builder, shape: tuple[int, ...], way: list[Piece], find: Find
     # Only up to where nothing changes any more, which is usually within a few positions.
     steady = way[0].values is None or len(way[0].values) == 1
     count = (way[0].positions[0] if steady else way[0].positions[-1]) + 1
-    values, is_constant = (
-        np.zeros((count, len(columns)), np.float32),
-        np.zeros((count, len(columns)), bool),
-    )
+    values = np.zeros((count, len(columns)), np.float32)
+    is_constant = np.zeros(values.shape, bool)
     for piece in way:  # each also fills the positions before it, until an earlier one does
         own_values = np.zeros((1, 1)) if piece.values is None else piece.values
         rows = np.searchsorted(piece.positions, np.arange(min(count, piece.positions[-1] + 1)))

@@ -80,9 +80,8 @@ class Views:
             runs = [self.gathered(flat[start:stop]) for start, stop in itertools.pairwise(edges)]
             return self._shaped(self._joined(runs), elements.shape)
         joined = self._joined([self._taken(source, indices) for source, _, indices in sources])
-        return self._shaped(
-            self._taken(joined, owner.argsort(kind="stable").argsort()), elements.shape
-        )
+        places = owner.argsort(kind="stable").argsort()
+        return self._shaped(self._taken(joined, places), elements.shape)
 
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
         return self.gathered(self.elements(value).reshape(shape))
@@ -95,9 +94,8 @@ class Views:
         return self.gathered(np.concatenate([self.elements(each) for each in values], axis))
 
     def _joined(self, parts: list[Value]) -> Value:
-        if len(arrays := [x.op.array for x in parts if isinstance(x.op, ops.Constant)]) == len(
-            parts
-        ):
+        arrays = [part.op.array for part in parts if isinstance(part.op, ops.Constant)]
+        if len(arrays) == len(parts):
             return self.constant(np.concatenate(arrays, None))
         return self.make(ops.Concat(), parts, (sum(part.size for part in parts),))
 

@@ -34,9 +34,8 @@ def as_rope(builder: Builder, value: Value) -> Value | None:
         return None
     second = _Term(second.elements, np.where(subtracts[0], -second.factors, second.factors))
 
-    pairs = np.arange(count // 2)
-    for adjacent in (False, True):
-        low, high = (2 * pairs, 2 * pairs + 1) if adjacent else (pairs, pairs + len(pairs))
+    for op in (ops.Rope(adjacent=False), ops.Rope(adjacent=True)):
+        low, high = op.partners(count // 2)
         for own, other in ((first, second), (second, first)):
             # The low result is `x cos - y sin`, and the high one `x sin + y cos` in either order.
             x, y = own.elements[:, low], other.elements[:, low]
@@ -50,12 +49,8 @@ def as_rope(builder: Builder, value: Value) -> Value | None:
             ):
                 before = elements.copy()
                 before[:, low], before[:, high] = x, y
-                tables = [
-                    builder.broadcast(builder.by_position(t), pairs.shape) for t in (cos, sin)
-                ]
-                rope = builder.make(
-                    ops.Rope(adjacent), [builder.gathered(before), *tables], before.shape
-                )
+                tables = [builder.broadcast(builder.by_position(t), low.shape) for t in (cos, sin)]
+                rope = builder.make(op, [builder.gathered(before), *tables], before.shape)
                 return builder.reshape(rope, value.shape)
     return None
 
@@ -67,18 +62,15 @@ def _arguments(builder: Builder, elements: Array, functions: Collection[str]) ->
         if function_of(source) in functions:
             mask |= own
             for argument, operand in zip(arguments, source.operands, strict=True):
-                argument[own] = np.broadcast_to(builder.elements(operand), source.shape).flat[
-                    indices
-                ]
+                spread = np.broadcast_to(builder.elements(operand), source.shape)
+                argument[own] = spread.flat[indices]
     return mask, *arguments
 
 
 def _table_of(source: Value) -> Floats | None:
-    if isinstance(source.op, ops.Lookup) and isinstance(source.op.matrix, Floats):
-        index = source.operands[0].op
-        return (
-            source.op.matrix if isinstance(index, ops.Input) and index.name == "position" else None
-        )
+    match source:
+        case Value(ops.Lookup(Floats() as table), [Value(ops.Input("position"))]):
+            return table
     return None
 
 

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.capture.formula import Formula, call, parts, substituted
-from dunnock.capture.recording.labels import (
-    Array,
-)
+from dunnock.capture.recording.labels import Array
 from dunnock.capture.recording.trace import Operand, Trace
 from dunnock.capture.refusal import Site
 

@@ -1,7 +1,6 @@
 """Reading and writing by index: a copy if the index is constant, and else a lookup or a select."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,8 @@ from dunnock.capture.refusal import Refusal
 from dunnock.capture.rules import routing
 from dunnock.capture.rules.call import Call, rewrite, rule
 from dunnock.capture.rules.copies import moved
+from dunnock.capture.rules.routing import Indices
 from dunnock.plan import Value
-
-Indices = Sequence[torch.Tensor | None]
 
 
 @rewrite("embedding")

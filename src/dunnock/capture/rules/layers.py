@@ -157,17 +157,15 @@ def _padded(weights: Sequence[Any], count: int) -> list[Any]:
 def _cell(op: Call, x: Tensor, state: Any, *weights: Any) -> Any:
     own, hidden, own_bias, hidden_bias = _padded(weights, 4)
     before = [state] if isinstance(state, Tensor) else list(state)
-    fed, carried = (
-        functional.linear(x, own, own_bias),
-        functional.linear(before[0], hidden, hidden_bias),
-    )
+    fed = functional.linear(x, own, own_bias)
+    carried = functional.linear(before[0], hidden, hidden_bias)
     after = _advanced(op.name.removesuffix("_cell"), fed, carried, before)
     return tuple(after) if len(after) > 1 else after[0]
 
 
 @rewrite("gru lstm rnn_tanh rnn_relu")
 def _recurrent(op: Call, x: Tensor, state: Any, weights: Any, *settings: Any) -> Any:
-    if op.op._overloadname != "input":
+    if op.op is not getattr(torch.ops.aten, op.name).input:
         raise Refusal("takes packed sequences")
     has_biases, layers, _, _, bidirectional, batch_first = settings
     if bidirectional:

@@ -100,10 +100,8 @@ def sorted_by_expert(op: Call, choices: torch.Tensor) -> Any:
         return places, chosen * len(chosen) + places
     if not (experts := _experts_among(op, choices)):
         return NotImplemented
-    numbers, order = (
-        torch.arange(experts).repeat_interleave(count),
-        torch.arange(count).repeat(experts),
-    )
+    numbers = torch.arange(experts).repeat_interleave(count)
+    order = torch.arange(count).repeat(experts)
     is_chosen = (choices == torch.arange(experts)[:, None]).reshape(-1)
     op.guards.attach(order, is_chosen, runs=experts)
     op.guards.sorted_choices = choices
