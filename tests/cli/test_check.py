@@ -10,9 +10,23 @@ import dunnock
 from dunnock.cli.main import main
 from dunnock.loading.divergence import divergence
 from dunnock.tools.findings import cost_of_bits
+from support.hobby import Hobby
 from support.needs import shared
 from support.originals import save_nanogpt
 from support.own_model import LEAKS, UNSUPPORTED, save_project
+
+SHORT_FORWARD = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tok, self.head = nn.Embedding(256, 8), nn.Linear(8, 256)
+        self.gru = nn.GRU(8, 8, batch_first=True)
+
+    def forward(self, ids, state=None):
+        assert ids.shape[1] <= 100
+        x, state = self.gru(self.tok(ids), state)
+        return self.head(x), state
+"""
 
 
 @pytest.fixture
@@ -61,6 +75,21 @@ def test_a_step_is_compared_with_forward(tmp_path, check, right):
     status, findings = check(folder / "model.pt", "--code", tmp_path / "model.py")
     assert (status, findings["step"]["passed"]) == (int(not right), right)
     assert findings["causal"]["passed"]
+
+
+def test_a_forward_that_takes_no_long_text_leaves_the_step_unchecked(tmp_path, check):
+    hobby = Hobby(tmp_path)
+    hobby.make(SHORT_FORWARD, "Net()", logits="m(ids)[0][0]")
+    model = hobby.checkpoint, "--code", tmp_path / "model.py", "--tokenizer", "bytes"
+    _, findings = check(*model)
+    assert verdicts(findings) == [False, True, None]
+    assert "--set context=N" in findings["engine"]["summary"]
+    assert verdicts(check(*model, "--set", "context=100")[1]) == [True, True, True]
+
+
+def test_a_two_way_prompt_is_said_to_be_one(check):
+    _, findings = check(shared("checkpoints/irex-prefix") / "ckpt/tiny")
+    assert "two-way" in findings["causal"]["summary"]
 
 
 def test_a_family_gets_what_applies(tmp_path, capsys):

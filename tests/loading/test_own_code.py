@@ -13,7 +13,7 @@ import torch
 import dunnock
 import dunnock.capture
 from dunnock.loading import prepare
-from dunnock.loading.conventions import assumed_defaults
+from dunnock.loading.own_defaults import assumed_defaults
 from dunnock.store import save
 from dunnock.text import open_tokenizer
 from support import models
@@ -114,7 +114,7 @@ def test_a_context_that_nothing_records_is_assumed_aloud(tmp_path, caplog, backe
 
 def test_a_long_context_is_cut_to_what_is_verified(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("dunnock.loading.capturing._LONGEST_UNASKED", 128)
-    monkeypatch.setattr("dunnock.loading.capturing._ASSUMED_CONTEXT", 64)
+    monkeypatch.setattr("dunnock.loading.capturing.ASSUMED_CONTEXT", 64)
     save_project(tmp_path, block_size=200)
     assert load(tmp_path).info.context == 128
     assert "128 only. --set context=N chooses up to 200" in caplog.text
@@ -210,3 +210,27 @@ def test_the_manuals_adapter(tmp_path):
     (tmp_path / "adapter.py").write_text(manual.split("```python\n")[1].split("```")[0])
     model = dunnock.load(tmp_path / "net.pt", code=tmp_path / "adapter.py:load", backend="native")
     np.testing.assert_allclose(model.logits(IDS), last_rows(module, IDS), atol=2e-5)
+
+
+def test_an_edited_file_is_judged_by_its_new_lines(tmp_path):
+    """As after `/reload`. No random text takes the branch, so only its source can tell."""
+    test = "ids.sum() == 0"
+    save_project(tmp_path, {"        x = self.t": f"        assert not {test}\n        x = self.t"})
+    assert load(tmp_path).backend == "native"
+    branch = f"        if {test}: ids = ids + 1\n        x = self.t"
+    save_project(tmp_path, {"        x = self.t": branch})
+    with pytest.raises(dunnock.DunnockError, match=r"steer the code, at model\.py:\d+: if ids"):
+        load(tmp_path, backend="native")
+
+
+def test_a_line_is_the_users_whatever_their_folder_is_called(tmp_path):
+    save_project(folder := tmp_path / "einops-gpt", UNSUPPORTED)
+    with pytest.raises(dunnock.DunnockError, match=r"at model\.py:\d+: .*bessel_j0"):
+        load(folder, backend="native")
+
+
+@pytest.mark.parametrize("context", ["long", 0, None])
+def test_a_context_that_is_no_length(tmp_path, context):
+    save_project(tmp_path)
+    with pytest.raises(dunnock.DunnockError, match="context must be"):
+        load(tmp_path, settings={"context": context})

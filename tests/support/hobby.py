@@ -6,7 +6,7 @@ import types
 
 import torch
 
-from dunnock.usercode import stand
+from dunnock.usercode.opening import open_model
 
 IDS = torch.tensor([[5, 9, 2, 17, 11, 3, 8, 20, 14]])
 IMPORTS = """
@@ -87,11 +87,11 @@ class Hobby:
         self.write("model.py", source)
         self.train(source, make, **how)
 
-    def stand(self, code="model.py", **settings):
-        return stand(self.checkpoint, code=str(self.folder / code), settings=settings)
+    def open(self, code="model.py", **settings):
+        return open_model(self.checkpoint, code=str(self.folder / code), settings=settings)
 
     def matching(self, code="model.py", **settings):
-        model = self.stand(code, **settings)
+        model = self.open(code, **settings)
         with torch.inference_mode():
             expected = self.expected if model.all_positions else self.expected[-1:]
             torch.testing.assert_close(model.logits(IDS), expected, atol=1e-5, rtol=1e-5)

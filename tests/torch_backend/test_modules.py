@@ -13,7 +13,7 @@ import dunnock
 from dunnock import DunnockError
 from dunnock.backends.module.moving import moved
 from dunnock.backends.torch import Device
-from dunnock.usercode import stand
+from dunnock.usercode.opening import open_model
 from support.models import mean_kl, random_ids
 from support.needs import shared
 from support.own_model import LEAKS, last_rows, new_module, source_with
@@ -42,7 +42,7 @@ class Careless(nn.Module):
 def test_tensors_that_the_code_makes_follow_it_to_the_device():
     with pytest.raises(RuntimeError, match="device"):
         Careless().to(META)(torch.tensor([IDS], device=META))
-    model = moved(stand(Careless(), code=None, settings={}), META, torch.float32)
+    model = moved(open_model(Careless(), code=None, settings={}), META, torch.float32)
     assert model.module.decay.device == META
     logits = model.logits(torch.tensor([IDS]))
     assert (logits.device, logits.shape) == (META, (20, 256))
@@ -53,7 +53,7 @@ def test_tensors_that_the_code_makes_follow_it_to_the_device():
 def test_the_zoo_moves(name):
     folder = shared(f"zoo/{name}")
     how = json.loads((folder / "expected.json").read_text())["load"]
-    model = stand(folder / how["path"], code=folder / how["code"], settings=how["set"])
+    model = open_model(folder / how["path"], code=str(folder / how["code"]), settings=how["set"])
     model = moved(model, META, torch.float32)
     with torch.inference_mode():
         logits = model.logits(torch.tensor([[1, 2]]))

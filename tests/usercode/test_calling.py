@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from dunnock import DunnockError
-from dunnock.usercode import stand
+from dunnock.usercode.opening import open_model
 from support.hobby import IDS, gpt, said
 
 MAKE = "GPT(30, 24, 8, 2, 16)"
@@ -146,35 +146,35 @@ def test_each_call_is_independent_of_the_last(hobby):
 def test_a_model_that_takes_only_whole_windows(hobby):
     source = gpt(gives="self.head(x + self.pos.weight)")
     hobby.make(source, MAKE, logits="None")
-    model = hobby.stand()
+    model = hobby.open()
     assert model.shortest == model.context == 16
 
 
 def test_no_logits(hobby):
     hobby.make(gpt(gives="x.sum()"), MAKE, logits="None")
     with pytest.raises(DunnockError, match=r"(?s)nothing shaped like logits.*class Logits"):
-        hobby.stand()
+        hobby.open()
 
 
 def test_a_live_module_stays_as_it_was(hobby):
     hobby.train(gpt(also="self.drop = nn.Dropout()", gives="self.head(self.drop(x))"), MAKE)
     live = hobby.module.double().train()
     random_state = torch.get_rng_state()
-    model = stand(torch.nn.DataParallel(live), code=None, settings={})
+    model = open_model(torch.nn.DataParallel(live), code=None, settings={})
     torch.testing.assert_close(model.logits(IDS), hobby.expected)
     assert model.context == 16
     assert live.training
     assert all(each.dtype == torch.float64 and each.requires_grad for each in live.parameters())
     assert torch.equal(random_state, torch.get_rng_state())
     with pytest.raises(DunnockError, match="takes no setting 'n_heads'"):
-        stand(live, code=None, settings={"n_heads": 2})
+        open_model(live, code=None, settings={"n_heads": 2})
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_torchscript_module_is_refused_by_name():
     traced = torch.jit.trace(torch.nn.Embedding(30, 30), IDS)
     with pytest.raises(DunnockError, match="TorchScript"):
-        stand(traced, code=None, settings={})
+        open_model(traced, code=None, settings={})
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "mixtral"])
@@ -186,7 +186,7 @@ def test_transformers_models(tmp_path, kind):
     original = transformers.AutoModelForCausalLM.from_config(config).eval()
     original.save_pretrained(tmp_path)
     for source in (original, tmp_path):
-        model = stand(source, code=None, settings={})
+        model = open_model(source, code=None, settings={})
         torch.testing.assert_close(model.logits(IDS), original(IDS).logits[0])
         assert (model.context, model.stepper) == (20, None)
     assert original.config.use_cache
@@ -220,8 +220,8 @@ def test_code_that_a_model_brings_runs_only_when_trusted(hobby, monkeypatch):
     config = {"model_type": "tiny_one", "width": 8, "auto_map": classes}
     hobby.write("config.json", json.dumps(config))
     with pytest.raises(DunnockError, match="--trust-remote-code"):
-        stand(hobby.folder, code=None, settings={})
-    model = stand(hobby.folder, code=None, settings={}, trust_remote_code=True)
+        open_model(hobby.folder, code=None, settings={})
+    model = open_model(hobby.folder, code=None, settings={}, trust_remote_code=True)
     torch.testing.assert_close(model.logits(IDS), hobby.expected)
     assert set(model.sources) == {hobby.folder / "model.py", hobby.folder / "config.json"}
     hobby.matching()

@@ -7,7 +7,8 @@ import torch
 
 from dunnock import DunnockError
 from dunnock.text import open_tokenizer
-from dunnock.usercode import stand, user_code
+from dunnock.usercode.guard import user_code
+from dunnock.usercode.opening import open_model
 from support.hobby import BLOCK, IDS, gpt, said
 
 MAKE = "GPT(30, 24, 8, 2, 16)"
@@ -111,7 +112,7 @@ def test_a_library_that_the_model_needs_is_named(hobby, use):
     hobby.write("model.py", "from no_such_ssm.ops import Scan", gpt(**use))
     hobby.train(gpt(), MAKE)
     with pytest.raises(DunnockError, match="pip install no_such_ssm"):
-        hobby.stand()
+        hobby.open()
 
 
 @pytest.mark.parametrize(
@@ -138,9 +139,9 @@ def test_a_module_by_its_name(hobby, monkeypatch):
     hobby.write("lm/gpt.py", gpt())
     hobby.train(gpt(), MAKE)
     monkeypatch.chdir(hobby.folder)
-    assert stand(hobby.checkpoint, code="lm.gpt:GPT", settings={}).name == "GPT"
+    assert open_model(hobby.checkpoint, code="lm.gpt:GPT", settings={}).name == "GPT"
     with pytest.raises(DunnockError, match=r"lm\.gtp"):
-        stand(hobby.checkpoint, code="lm.gtp:GPT", settings={})
+        open_model(hobby.checkpoint, code="lm.gtp:GPT", settings={})
 
 
 def test_two_projects_with_the_same_file_names(hobby):
@@ -150,7 +151,7 @@ def test_two_projects_with_the_same_file_names(hobby):
         late = "self.head(x) * __import__('config').SCALE * SCALE"
         hobby.write(f"p{number}/model.py", "from config import *", gpt(gives=late))
         hobby.train(gpt(), MAKE)
-        models.append(hobby.stand(f"p{number}/model.py"))
+        models.append(hobby.open(f"p{number}/model.py"))
     torch.testing.assert_close(4 * models[0].logits(IDS), models[1].logits(IDS))
     assert sys.path == before
     assert not {"config", "model"} & sys.modules.keys()
@@ -185,7 +186,7 @@ def test_an_exception_shows_the_users_line(hobby, source):
     lines = (hobby.folder / "model.py").read_text().splitlines()
     number = next(n for n, line in enumerate(lines, 1) if "1 / 0" in line)
     with pytest.raises(DunnockError, match=rf"model\.py, line {number}\n    .*1 / 0"):
-        hobby.stand()
+        hobby.open()
 
 
 @pytest.mark.parametrize(
@@ -196,7 +197,7 @@ def test_a_constructor_that_leaves_or_prompts(hobby, line, shown):
     hobby.write("model.py", "from sys import exit", gpt(also=line))
     hobby.train(gpt(), "GPT(30, 24, 3, 2, 16)")
     with pytest.raises(DunnockError, match=rf"(?s){shown}.*model\.py, line.*built with n_heads=3"):
-        hobby.stand(n_heads=3)
+        hobby.open(n_heads=3)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), DunnockError("as it is")])
@@ -225,7 +226,7 @@ def test_an_adapter_that_loads_the_weights_and_brings_a_tokenizer(hobby):
     assert model.tokenizer.decode([1]) == "a"
     assert {each.name for each in model.sources} == {"adapter.py", "model.py"}
     with pytest.raises(DunnockError, match="--set heads=N"):
-        hobby.stand("adapter.py:load")
+        hobby.open("adapter.py:load")
 
 
 @pytest.mark.parametrize("loads", [True, False])
@@ -235,7 +236,7 @@ def test_an_adapter_that_forgets_the_weights(hobby, loads):
     hobby.write(
         "a.py", f"from model import GPT\ndef load(checkpoint): m = {MAKE}; {body}; return m"
     )
-    assert ("does not hold the weights" in said(hobby.stand("a.py:load"))) != loads
+    assert ("does not hold the weights" in said(hobby.open("a.py:load"))) != loads
 
 
 def test_a_tokenizer_is_user_code_too(hobby, capsys):
@@ -248,7 +249,7 @@ def test_a_tokenizer_is_user_code_too(hobby, capsys):
     def load(): return {MAKE}, Letters()
     """
     hobby.write("adapter.py", adapter)
-    tokenizer = hobby.stand("adapter.py:load").tokenizer
+    tokenizer = hobby.open("adapter.py:load").tokenizer
     assert tokenizer.decode([1]) == "a"
     assert capsys.readouterr() == ("", "decoding\n")
     assert open_tokenizer(tokenizer, 30).size == 2
@@ -270,4 +271,4 @@ def test_bad_code(hobby, code, message):
     hobby.make(gpt(), MAKE)
     hobby.write("other.py", "def load():\n    return 'model'")
     with pytest.raises(DunnockError, match=message):
-        hobby.stand(code)
+        hobby.open(code)

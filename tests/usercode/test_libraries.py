@@ -65,7 +65,7 @@ def test_a_model_that_a_script_puts_together_leads_to_an_adapter(hobby):
     make = "nn.Sequential(nn.Embedding(30, 8), Doubled(8, 30))"
     hobby.make(f"{layer}if __name__ == '__main__':\n    model = {make}", make)
     with pytest.raises(DunnockError, match=r"(?s)nor any other.*line \d+ of model.py") as caught:
-        hobby.stand()
+        hobby.open()
     adapter = str(caught.value).partition("\n\n")[2]
     hobby.write("adapter.py", adapter.replace("...", make))
     hobby.matching("adapter.py:load")
@@ -81,7 +81,7 @@ def test_a_model_that_a_script_puts_together_leads_to_an_adapter(hobby):
         "import torch as th\n@th.compile",
     ],
 )
-def test_compiled_code_stands_as_plain_python(hobby, head):
+def test_compiled_code_runs_as_plain_python(hobby, head):
     body = gpt(gives="same(self.head(x))", also="self.head.compile(); self.same = same")
     hobby.write("model.py", f"{head}\ndef same(x):\n    return x\n", body)
     hobby.train(gpt(), MAKE)

@@ -108,7 +108,7 @@ def test_a_torchscript_file_gives_its_weights(hobby):
     hobby.matching()
     torch.jit.freeze(traced).save(hobby.checkpoint)
     with pytest.raises(dunnock.DunnockError, match=r"TorchScript.*state_dict"):
-        hobby.stand()
+        hobby.open()
 
 
 def test_a_python_config_may_do_sums(hobby):
@@ -121,11 +121,11 @@ def test_a_fault_in_the_codes_tokenizer_shows_its_line(hobby):
     encode = "encode = lambda s: [{'a': 1}[c] for c in s]\ndecode = lambda ids: 'a' * len(ids)\n"
     hobby.make(encode + gpt(), MAKE)
     with pytest.raises(dunnock.DunnockError, match=r"line \d+\n    encode = lambda"):
-        open_tokenizer(hobby.stand().tokenizer, 30).encode("b")
+        open_tokenizer(hobby.open().tokenizer, 30).encode("b")
 
 
 def test_an_unforeseen_fault_is_still_a_message(hobby, monkeypatch):
     hobby.make(gpt(), MAKE)
-    monkeypatch.setattr("dunnock.loading.own_code.stand_up", lambda *_: {}["odd"])
+    monkeypatch.setattr("dunnock.loading.own_code.open_own_model", lambda *_: {}["odd"])
     with pytest.raises(dunnock.DunnockError, match=r"could not handle this model \(KeyError"):
         dunnock.load(hobby.checkpoint, "bytes", code=str(hobby.folder / "model.py"))

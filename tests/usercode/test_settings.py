@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from dunnock import DunnockError
-from dunnock.usercode import stand
+from dunnock.usercode.opening import open_model
+from dunnock.usercode.setting_names import same_setting
 from support.hobby import BLOCK, gpt, said
 
 SIZES = {"vocab_size": 30, "d_model": 24, "n_heads": 3, "n_layers": 2, "max_len": 16}
@@ -115,17 +116,17 @@ def test_a_count_that_is_written_another_way(hobby, heads):
 def test_a_config_that_cannot_be_read_is_named(hobby, name):
     hobby.make(gpt(), MAKE)
     hobby.write(name, '{"n_heads": 3,')
-    assert f"{name} cannot be read" in said(hobby.stand())
+    assert f"{name} cannot be read" in said(hobby.open())
     hobby.write("model.py", gpt("vocab_size, d_model, n_heads, n_layers, max_len"))
     with pytest.raises(DunnockError, match=rf"--set n_heads=N.*\n.*{name} cannot be read"):
-        hobby.stand()
+        hobby.open()
 
 
 def test_a_sibling_of_other_sizes_gives_no_head_count(hobby):
     hobby.make(gpt("vocab_size, d_model, n_heads, n_layers, max_len"), MAKE)
     hobby.write("config.yaml", "d_model: 48\nn_heads: 4\nn_layers: 5")
     with pytest.raises(DunnockError, match="If training used them, add --set n_heads=4"):
-        hobby.stand()
+        hobby.open()
 
 
 def test_shapes_show_sizes_of_any_name_and_switches(hobby):
@@ -155,14 +156,14 @@ def test_a_default_that_no_shape_confirms_is_said_aloud(hobby):
 def test_a_default_that_cannot_be_right_is_asked_for(hobby):
     hobby.make(gpt(), "GPT(30, 12, 3, 2, 16)")
     with pytest.raises(DunnockError, match="Add --set n_heads=N"):
-        hobby.stand()
+        hobby.open()
 
 
 def test_heads_that_trade_against_their_size_are_not_inferred(hobby):
     source = gpt("vocab_size, n_heads, head_dim", "vocab_size, n_heads * head_dim, n_heads, 2, 16")
     hobby.make(source, "GPT(30, 3, 8)")
     with pytest.raises(DunnockError, match="--set n_heads=N"):
-        hobby.stand()
+        hobby.open()
     hobby.matching(n_heads=3)
 
 
@@ -170,30 +171,42 @@ def test_all_that_is_lacking_comes_in_one_message(hobby):
     source = gpt("vocab_size, d_model, n_heads, n_layers, max_len, window, dropout, device")
     hobby.make(source, "GPT(30, 24, 3, 2, 16, 4, 0, 0)")
     with pytest.raises(DunnockError, match="Add --set n_heads=N --set window=VALUE, with"):
-        hobby.stand()
+        hobby.open()
 
 
 def test_a_setting_that_nothing_uses_is_an_error(hobby):
     hobby.make("batch_size = 4\n" + gpt(), MAKE)
     with pytest.raises(DunnockError, match=r"no setting 'n_haeds'\. Did you mean n_heads"):
-        hobby.stand(n_haeds=3)
+        hobby.open(n_haeds=3)
     with pytest.raises(DunnockError, match="no setting 'batch_size'"):
-        hobby.stand(n_heads=3, batch_size=3)
+        hobby.open(n_heads=3, batch_size=3)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "same"),
+    [
+        ("rms_norm_eps", "norm_eps", True),
+        ("layer_norm_epsilon", "ln_eps", True),
+        ("eps", "norm_eps", False),
+        ("max_pos", "block_size", True),
+        ("use_bias", "bias", True),
+    ],
+)
+def test_names_that_end_in_s_and_are_no_plurals(one, other, same):
+    assert same_setting(one, other) == same
 
 
 def test_context(hobby):
     hobby.make(gpt(), MAKE)
     assert hobby.matching(n_heads=3, context=12).context == 12
     with pytest.raises(DunnockError, match="--set context=16 or less"):
-        hobby.stand(n_heads=3, context=40)
-    with pytest.raises(DunnockError, match="context must be"):
-        hobby.stand(n_heads=3, context="long")
+        hobby.open(n_heads=3, context=40)
 
 
 def test_weights_that_do_not_fit_show_an_adapter_that_works(hobby):
     hobby.make(gpt(), MAKE)
     with pytest.raises(DunnockError, match=r"do not fit GPT: .* no place for blocks\.1") as caught:
-        hobby.stand(n_heads=3, n_layers=1)
+        hobby.open(n_heads=3, n_layers=1)
     adapter = textwrap.dedent(str(caught.value).split("\n\n", 1)[1])
     hobby.write("adapter.py", adapter.replace("n_layers=1", "n_layers=2"))
     hobby.matching("adapter.py:load")
@@ -209,13 +222,13 @@ def test_prefixes_and_tensors_that_only_training_uses(hobby, prefix):
 def test_a_lacking_weight_is_an_error(hobby):
     hobby.make(gpt(), MAKE, save="{k: v for k, v in m.state_dict().items() if 'head' not in k}")
     with pytest.raises(DunnockError, match=r"the checkpoint lacks head\.weight"):
-        hobby.stand(n_heads=3)
+        hobby.open(n_heads=3)
 
 
 def test_another_models_weights_are_compared_with_the_whole(hobby):
     hobby.make(gpt(), MAKE, save="{'other.weight': torch.ones(8, 8)}")
     with pytest.raises(DunnockError, match="do not fit GPT"):
-        hobby.stand()
+        hobby.open()
 
 
 def test_a_part_of_the_model_does_not_pass_for_it(hobby):
@@ -232,16 +245,16 @@ class LM(nn.Module):
     assert hobby.matching().name == "LM"
     hobby.write("model.py", gpt() + whole.format("1 / 0"))
     with pytest.raises(DunnockError, match="Building LM failed: ZeroDivisionError"):
-        hobby.stand()
+        hobby.open()
 
 
 def test_several_classes_that_fit(hobby):
     hobby.make(gpt() + "class Cached(GPT):\n    pass", MAKE)
     with pytest.raises(DunnockError, match=r"several classes .* GPT, Cached\. .*model\.py:Cached"):
-        hobby.stand(n_heads=3)
+        hobby.open(n_heads=3)
     hobby.matching("model.py:GPT", n_heads=3)
     with pytest.raises(DunnockError, match="has no GTP"):
-        hobby.stand("model.py:GTP")
+        hobby.open("model.py:GTP")
 
 
 @pytest.mark.parametrize("save", ["m", "{'model': m, 'epoch': 3}"])
@@ -297,7 +310,7 @@ def test_the_newest_of_a_folder(hobby):
     hobby.checkpoint = hobby.folder / "out" / "step_1000.pt"
     hobby.make(gpt(), MAKE)
     torch.save({"other": torch.ones(1)}, hobby.folder / "out" / "step_900.pt")
-    model = stand(hobby.folder / "out", code=str(hobby.folder / "model.py"), settings=SIZES)
+    model = open_model(hobby.folder / "out", code=str(hobby.folder / "model.py"), settings=SIZES)
     assert model.file == hobby.checkpoint
 
 
@@ -336,7 +349,7 @@ def test_the_stream_mixers_fallback_config_and_its_tokenizers_size(hobby):
     how = {"save": "{'model': m.state_dict()}", "logits": "m.forward_with_states(ids)[0][0]"}
     hobby.make(MIXER, "GPT(50, 128, 4, 16, 64)", **how)
     code = str(hobby.folder / "model.py")
-    model = stand(hobby.checkpoint, code=code, settings={}, vocabulary=lambda: 50)
+    model = open_model(hobby.checkpoint, code=code, settings={}, vocabulary=lambda: 50)
     assert (model.rows, model.context, model.settings["n_streams"]) == (50, None, 16)
     assert "Stream Mixer" in said(model)
     assert model.stepper
@@ -357,5 +370,5 @@ def test_a_config_of_another_size_is_offered_and_a_switch_is_read_from_the_tenso
     hobby.make(source, f"GPT(30, 24, 4, 2, 16, {bias})")
     hobby.write("config.yaml", "d_model: 96\nn_layers: 12\nn_heads: 4\nvocab_size: 99")
     with pytest.raises(DunnockError, match=r"needs n_heads, .*config.yaml.* --set n_heads=4$"):
-        hobby.stand()
+        hobby.open()
     assert hobby.matching(n_heads=4).settings["qkv_bias"] is bias

@@ -1,4 +1,4 @@
-"""Each model of the zoo stands, and gives the logits that its author's code gave."""
+"""Each model of the zoo is built, and gives the logits that its author's code gave."""
 
 import json
 
@@ -8,7 +8,7 @@ import tokenizers
 import torch
 
 from dunnock import DunnockError
-from dunnock.usercode import stand
+from dunnock.usercode.opening import open_model
 from support import needs
 
 CONTEXTS = {
@@ -28,7 +28,7 @@ CONTEXTS = {
 def from_zoo(name, settings=None):
     folder = needs.shared(f"zoo/{name}")
     load = json.loads((folder / "expected.json").read_text())["load"]
-    return stand(
+    return open_model(
         folder / load["path"],
         code=str(folder / load["code"]),
         settings=load["set"] if settings is None else settings,
@@ -46,7 +46,7 @@ def assert_matches(name, model):
 
 
 @pytest.mark.parametrize("name", CONTEXTS)
-def test_it_stands(name):
+def test_it_is_built(name):
     model = from_zoo(name)
     assert_matches(name, model)
     assert model.context == CONTEXTS[name]

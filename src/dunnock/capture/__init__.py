@@ -1,5 +1,11 @@
 """A user's module to a plan, from one recorded run. `docs/capture.md` explains the method.
 
+    recorder.py  runs the module, and hands each op that depends on the tokens to its rule
+    rules/       what each PyTorch op does to labels
+    recording/   labels, and the trace that they lead to
+    building/    the trace to values of a plan
+    fusion/      finds the families' ops among those values
+
 The result is a conjecture until it has been verified against the module.
 """
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dunnock.usercode.chunks import lengths_named
+from dunnock.usercode.calling.chunks import lengths_named
 
 _CHUNK_LENGTH = re.compile(r"_?chunk(_?(size|len|length))?", re.IGNORECASE)
 

@@ -92,16 +92,7 @@ def _ids(model: UserModel, length: int) -> torch.Tensor:
 
 
 def _run(model: UserModel, ids: torch.Tensor, manner: Manner) -> torch.Tensor:
-    return _step_through(model, ids) if manner.by_steps else model.logits(ids)
-
-
-def _step_through(model: UserModel, ids: torch.Tensor) -> torch.Tensor:
-    assert model.stepper is not None
-    state, rows = model.stepper.initial(), []
-    for position in range(ids.shape[1]):
-        logits, state = model.stepper.step(ids[:, position : position + 1], state, position)
-        rows.append(logits)
-    return torch.cat(rows)
+    return model.stepper.logits(ids) if model.stepper and manner.by_steps else model.logits(ids)
 
 
 def _logits_operand(trace: Trace, logits: torch.Tensor, labels: Labels) -> Operand:
@@ -195,11 +186,9 @@ class _Recorder(_Mode):
             return op(*arguments, **options)
 
         with self:
-            result = (
-                op.decompose(*arguments, **options)
-                if composite and not _is_whole(name)
-                else NotImplemented
-            )
+            result = NotImplemented
+            if composite and not _is_whole(name):
+                result = op.decompose(*arguments, **options)
             if result is NotImplemented and is_complex:
                 result = in_real_parts(call, *arguments, **options)
             if result is NotImplemented and name in REWRITES:

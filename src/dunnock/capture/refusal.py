@@ -3,6 +3,7 @@
 import functools
 import itertools
 import linecache
+import os
 import sys
 from collections.abc import Hashable, Iterator
 from pathlib import Path
@@ -11,7 +12,10 @@ from typing import NamedTuple
 
 import torch
 
-_NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+# Each ends in a separator, so that `torchtune` does not pass for `torch`.
+_NOT_THE_USERS = tuple(
+    f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])
+)
 
 
 class Site(NamedTuple):
@@ -32,7 +36,8 @@ def _callers() -> Iterator[FrameType]:
 def current_site(op: str) -> Site:
     for frame in _callers():
         file = frame.f_code.co_filename
-        if not file.startswith(_NOT_THE_USERS) and "einops" not in file:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if not file.startswith(_NOT_THE_USERS) and package != "einops":
             return Site(op, file, frame.f_lineno)
     return Site(op, "", 0)
 

@@ -1,4 +1,4 @@
-"""From a standing module to a verified plan, or to the reason why there is none."""
+"""From a user's module to a verified plan, or to the reason why there is none."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,18 +13,17 @@ from dunnock.loading.verification import Agreement, verify
 from dunnock.notices import logger
 from dunnock.plan import Plan
 from dunnock.plan.passes import optimise
-from dunnock.usercode.model import UserModel
+from dunnock.usercode.model import ASSUMED_CONTEXT, UserModel
 
 if TYPE_CHECKING:
     from dunnock.capture import Captured
 
-_ASSUMED_CONTEXT = 1024
 _LONGEST_UNASKED = 4096
 _MOST_LOGITS = 1 << 28  # that a run of the module gives, unless the user asks for that context
 _VERIFIED_IF_UNLIMITED = 400
 
 _ASSUMPTION = (
-    f"Neither the files nor the module record a context, so it is taken as {_ASSUMED_CONTEXT}. If "
+    f"Neither the files nor the module record a context, so it is taken as {ASSUMED_CONTEXT}. If "
     "the model was trained on another length, pass --set context=N."
 )
 
@@ -54,7 +53,7 @@ def captured_and_verified(caller: Caller, given: int | None, backend: Backend) -
     from dunnock.capture import Refusal, capture
 
     model = caller.model
-    length = given or min(model.context or _ASSUMED_CONTEXT, _longest(model))
+    length = given or min(model.context or ASSUMED_CONTEXT, _longest(model))
     logger.info("Capturing %s, and checking the capture against it.", model.name)
     try:
         with caller.on_threads():
@@ -68,7 +67,8 @@ def captured_and_verified(caller: Caller, given: int | None, backend: Backend) -
             return Failed(str(refusal.without_leak()))
         return Failed(str(refusal), refusal.leak)
     except DunnockError as error:  # the module's own, at a length that it does not take
-        return Failed(_clause(f"it fails on a text of up to {length} tokens. {error}"))
+        fails = f"it fails on a text of up to {length} tokens (--set context=N tries shorter ones)"
+        return Failed(_clause(f"{fails}. {error}"))
     except Exception as error:  # code can do anything, and the module may well run as it is
         logger.debug("The capture failed.", exc_info=True)
         return Failed(_clause(f"its capture failed with {type(error).__name__}: {error}"))
@@ -83,7 +83,7 @@ def _clause(reason: object) -> str:
 
 def _longest(model: UserModel) -> int:
     fitting = 1 << (_MOST_LOGITS // model.rows).bit_length() - 1
-    return max(min(fitting, _LONGEST_UNASKED), _ASSUMED_CONTEXT)
+    return max(min(fitting, _LONGEST_UNASKED), ASSUMED_CONTEXT)
 
 
 def _context_of(
@@ -98,7 +98,7 @@ def _context_of(
         return Context(min(wanted, LONGEST_CONTEXT)), min(wanted, _longest(model))
     # Even with no table, a window that is longer than the recording would go unseen.
     length = min(recorded, captured.context or recorded)
-    if not wanted and length == _ASSUMED_CONTEXT:
+    if not wanted and length == ASSUMED_CONTEXT:
         return Context(length, (_ASSUMPTION,)), length
     if length == wanted:
         return Context(length), length
@@ -114,14 +114,14 @@ def context_as_it_is(caller: Caller, given: int | None) -> Context:
         return Context(LONGEST_CONTEXT)
     if length := given or model.context:
         return Context(min(length, LONGEST_CONTEXT))
-    return Context(_ASSUMED_CONTEXT, (_ASSUMPTION,))
+    return Context(ASSUMED_CONTEXT, (_ASSUMPTION,))
 
 
 def _ignores_position(caller: Caller) -> bool:
     """If so, its step has no table of positions to outgrow."""
     early, _ = caller.steps([0, 0], 2)
     try:
-        late, _ = caller.steps([0, 0], 2, start=caller.model.context or _ASSUMED_CONTEXT)
+        late, _ = caller.steps([0, 0], 2, start=caller.model.context or ASSUMED_CONTEXT)
     except Exception:
         return False
     return bool(distances(late, early).max() <= SAME)

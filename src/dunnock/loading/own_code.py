@@ -11,11 +11,12 @@ from dunnock.checkpoints.huggingface import shards_of
 from dunnock.errors import DunnockError
 from dunnock.loading.identity import Found
 from dunnock.loading.nearby import configs_digest
+from dunnock.loading.own_model import OwnModel, identity_of, open_own_model, tokenizer_for
 from dunnock.loading.packs import facts_of, info_of
 from dunnock.loading.runtime import Runtime
 from dunnock.loading.source import Source
-from dunnock.loading.standing import Standing, identity_of, stand_up, tokenizer_for
 from dunnock.store import CaptureCache, Stored, can_store
+from dunnock.usercode.python_files import split_code
 
 if TYPE_CHECKING:
     from dunnock.loading.capturing import Verified
@@ -44,23 +45,23 @@ def _find(source: Source, checkpoint: Checkpoint | None, runtime: Runtime) -> Fo
     cache = None if runtime.choice == "module" else _cache_for(source, checkpoint)
     if cache and (stored := cache.find()) and (found := _cached(stored, source, checkpoint)):
         return found
-    standing = stand_up(source, checkpoint, runtime.threads).without_faulty_step()
+    own = open_own_model(source, checkpoint, runtime.threads).without_faulty_step()
     if runtime.choice == "module":
-        return standing.as_it_is(device=runtime.device)
+        return own.as_it_is(device=runtime.device)
 
     from dunnock.loading.capturing import Failed, captured_and_verified
 
-    outcome = captured_and_verified(standing.caller, standing.given_context, runtime.backend)
+    outcome = captured_and_verified(own.caller, own.given_context, runtime.backend)
     if not isinstance(outcome, Failed):
-        found = standing.captured(outcome)
+        found = own.captured(outcome)
         if cache:
-            return dataclasses.replace(found, body=_kept(cache, standing, outcome).plan)
+            return dataclasses.replace(found, body=_kept(cache, own, outcome).plan)
         return found
-    problem = f"{standing.caller.model.name} cannot run natively: {outcome.reason}."
+    problem = f"{own.caller.model.name} cannot run natively: {outcome.reason}."
     if runtime.choice != "auto":
         raise UncapturedError(problem)
     unapplied = f", and bits={runtime.bits} is not applied" if runtime.bits else ""
-    return standing.as_it_is(
+    return own.as_it_is(
         f"{problem} So it runs as it is, in PyTorch, which is slower{unapplied}.",
         leaks=outcome.leak,
         device=runtime.device,
@@ -93,22 +94,22 @@ def _cache_for(source: Source, checkpoint: Checkpoint | None) -> CaptureCache | 
     return CaptureCache(weights, key)
 
 
-def _wherever_it_is_typed(code: str) -> tuple[str, str]:
+def _wherever_it_is_typed(code: str) -> tuple[str, str | None]:
     """The same words mean another file in another working folder."""
-    for file, name in ((code, ""), code.rpartition(":")[::2]):
-        if os.path.isfile(file := os.path.expanduser(file)):
-            return os.path.realpath(file), name
+    place, entry = split_code(code)
+    if os.path.isfile(file := os.path.expanduser(place)):
+        return os.path.realpath(file), entry
     return os.getcwd(), code
 
 
-def _kept(cache: CaptureCache, standing: Standing, verified: "Verified") -> Stored:
+def _kept(cache: CaptureCache, own: OwnModel, verified: "Verified") -> Stored:
     """Only the code's own tokenizer is kept. Any other is found afresh, so it can be changed."""
-    model, tokenizer = standing.caller.model, standing.tokenizer
-    is_own = standing.source.tokenizer is None and model.tokenizer is not None
+    model, tokenizer = own.caller.model, own.tokenizer
+    is_own = own.source.tokenizer is None and model.tokenizer is not None
     sources = list(model.sources)
     if is_own and isinstance(model.tokenizer, str | os.PathLike):
         sources += filter(Path.is_file, [Path(tokenizer.source)])
-    facts = facts_of(standing.info(verified.context)) | {"own_tokenizer": is_own}
+    facts = facts_of(own.info(verified.context)) | {"own_tokenizer": is_own}
     facts |= {"searched": list(map(str, model.searched)), "configs": configs_digest(model.searched)}
     kept = tokenizer if is_own and can_store(tokenizer) else None
     return cache.keep(
@@ -123,8 +124,8 @@ def _cached(stored: Stored, source: Source, checkpoint: Checkpoint | None) -> Fo
         return None
     if stored.facts.get("own_tokenizer") and stored.tokenizer is None:
         # It exists only as code, which has to run. The capture is still spared.
-        standing = stand_up(source, checkpoint, None)
-        tokenizer, about = standing.tokenizer, standing.about_tokenizer
+        own = open_own_model(source, checkpoint, None)
+        tokenizer, about = own.tokenizer, own.about_tokenizer
     else:
         tokenizer, about = tokenizer_for(source, checkpoint, stored.tokenizer, _rows(stored))
     info = dataclasses.replace(info, file=str(checkpoint.path if checkpoint else source.model))

@@ -11,8 +11,8 @@ from dunnock.loading import checked_runtime, checked_source
 from dunnock.loading.assembly import started
 from dunnock.loading.finding import find, locate_weights, needs_code
 from dunnock.loading.identity import Found
+from dunnock.loading.own_model import OwnModel, open_own_model
 from dunnock.loading.runtime import Runtime
-from dunnock.loading.standing import Standing, stand_up
 from dunnock.model import Model
 from dunnock.notices import notice
 from dunnock.tools.findings import Finding, cost_of_bits, speed
@@ -41,7 +41,7 @@ def check(
         )
     weights = locate_weights(source)
     if not isinstance(weights, Path) and needs_code(source, weights):
-        yield from _of_code(stand_up(source, weights, threads), runtime)
+        yield from _of_code(open_own_model(source, weights, threads), runtime)
         return
     found = find(source, weights, runtime)
     if isinstance(weights, Path):
@@ -49,19 +49,22 @@ def check(
     else:
         lack = f"It runs as the {found.identity.info.family} family. --code checks your own file."
     yield Finding("engine", None, lack)
-    yield Finding("causal", True, "Its plan computes one token from those before it.")
+    reads = "Its plan computes one token from those before it."
+    if found.identity.two_way:
+        reads = "Its prompt is two-way by design. Each new token reads only those before it."
+    yield Finding("causal", True, reads)
     yield Finding("step", None, "There is no code, so no step.")
     yield from _measurements(found, runtime, {})
 
 
-def _of_code(standing: Standing, runtime: Runtime) -> Iterator[Finding]:
+def _of_code(own: OwnModel, runtime: Runtime) -> Iterator[Finding]:
     from dunnock.loading.capturing import Failed, captured_and_verified
 
-    step = _step(standing.caller)
-    standing = standing.without_faulty_step()
-    outcome = captured_and_verified(standing.caller, standing.given_context, runtime.backend)
-    as_it_is = standing.as_it_is(leaks=isinstance(outcome, Failed) and outcome.leak)
-    found = as_it_is if isinstance(outcome, Failed) else standing.captured(outcome)
+    step = _step(own.caller)
+    own = own.without_faulty_step()
+    outcome = captured_and_verified(own.caller, own.given_context, runtime.backend)
+    as_it_is = own.as_it_is(leaks=isinstance(outcome, Failed) and outcome.leak)
+    found = as_it_is if isinstance(outcome, Failed) else own.captured(outcome)
     for assumption in found.identity.info.assumptions:
         notice(assumption)
     context = found.identity.info.context
@@ -72,7 +75,7 @@ def _of_code(standing: Standing, runtime: Runtime) -> Iterator[Finding]:
         agreement = outcome.agreement
         figures = {"median": agreement.median, "worst": agreement.worst, "rows": agreement.rows}
         yield Finding("engine", True, f"It matches the module: {agreement}.", figures)
-    yield _causality(standing.caller, context, outcome)
+    yield _causality(own.caller, context, outcome)
     yield step
     module = {"module": Model(started(as_it_is, runtime))}
     if isinstance(outcome, Failed):
@@ -109,7 +112,10 @@ def _step(caller: "Caller") -> Finding:
     from dunnock.backends.module.comparing import step_against_forward
 
     if caller.model.stepper:
-        found = step_against_forward(caller)
+        try:
+            found = step_against_forward(caller)
+        except DunnockError as error:
+            return Finding("step", None, f"It cannot be compared over a long text. {error}")
         summary = f"It {'agrees' if found.agrees else 'disagrees'} with forward: {found}."
         return Finding("step", found.agrees, summary, found._asdict())
     if (gap := caller.model.step_difference) is not None:

@@ -10,12 +10,12 @@ from typing import Any
 
 from dunnock.decoding.users import failure
 from dunnock.errors import DunnockError, shown, suggestion
-from dunnock.files import read_bytes
+from dunnock.usercode.python_files import read_python
 
 
 def load_function(file: Path, name: str) -> Callable[..., Any]:
     """Runs the file, unless it has already run just as it is now."""
-    members = vars(_module(Path(os.path.abspath(file)), read_bytes(file)))
+    members = vars(_module(Path(os.path.abspath(file)), read_python(file)))
     function: Callable[..., Any] | None = members.get(name)
     if not callable(function):
         hint = suggestion(name, (key for key, each in members.items() if callable(each)))
@@ -24,7 +24,7 @@ def load_function(file: Path, name: str) -> Callable[..., Any]:
 
 
 @functools.cache
-def _module(file: Path, source: bytes) -> types.ModuleType:
+def _module(file: Path, source: str) -> types.ModuleType:
     # Its own name might be that of a library. Dataclasses and pickle look a module up by name.
     module = types.ModuleType(f"_dunnock_functions_{hash((file, source)) % 2**64:x}")
     module.__file__ = str(file)

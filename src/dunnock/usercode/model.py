@@ -1,4 +1,4 @@
-"""A user's module, standing, with one way to call it however it was written."""
+"""A user's module, with its weights and one way to call it however it was written."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+ASSUMED_CONTEXT = 1024  # where nothing records one
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,14 @@ class Stepper:
     """Fresh state for the start of a text, as a flat list. Its shapes never change."""
     step: Callable[[torch.Tensor, list[torch.Tensor], int], tuple[torch.Tensor, list[torch.Tensor]]]
     """(ids [1, 1], state, position) to (logits [1, rows], state). It may write to the old state."""
+
+    def logits(self, ids: torch.Tensor) -> torch.Tensor:
+        """ids [1, T] to [T, rows], from the start of a text."""
+        state, rows = self.initial(), []
+        for position in range(ids.shape[1]):
+            row, state = self.step(ids[:, position : position + 1], state, position)
+            rows.append(row)
+        return torch.cat(rows)
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from dunnock.usercode.names import is_config, is_for_training, role_of
-from dunnock.usercode.objects import class_named_by, rebuilt
-from dunnock.usercode.project import Project
-from dunnock.usercode.records import REQUIRED
-from dunnock.usercode.settings import Answers, Origin
+from dunnock.usercode.importing.asking import REQUIRED
+from dunnock.usercode.importing.project import Project
+from dunnock.usercode.setting_names import is_config, is_for_training, role_of
+from dunnock.usercode.settings.answers import Answers, Origin
+from dunnock.usercode.settings.config_reads import config_reads
+from dunnock.usercode.settings.saved_objects import class_named_by, rebuilt
 
 _SECTIONS = re.compile(r"model|arch|architecture|network|train|training|data|dataset|attention|moe")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -38,35 +39,34 @@ def parameters_of(function: Any) -> list[inspect.Parameter]:
 class Bag(dict[str, Any]):
     """A config with no class. It takes keys and attributes alike, and asks for what it lacks."""
 
-    def __init__(self, caller: "Caller", defaults: Mapping[str, Any]) -> None:
-        object.__setattr__(self, "_from", (caller, defaults))
+    _supplier: "Supplier"
+    _defaults: Mapping[str, Any]
+
+    def __init__(self, supplier: "Supplier", defaults: Mapping[str, Any]) -> None:
+        vars(self).update(_supplier=supplier, _defaults=defaults)  # attributes, and not keys
 
     def __missing__(self, name: str) -> Any:
-        caller, defaults = self._from
-        known = caller.answers.known(name)
+        supplier, defaults = self._supplier, self._defaults
+        known = supplier.answers.known(name)
         section = known.value if known else defaults.get(name, _SECTIONS.fullmatch(name) and {})
         if isinstance(section, dict) and all(isinstance(key, str) for key in section):
-            self[name] = caller.bag(section, ())
+            self[name] = supplier.bag(section, ())
         else:
-            self[name] = caller.answers.ask(name, defaults.get(name, REQUIRED))
+            self[name] = supplier.answers.ask(name, defaults.get(name, REQUIRED))
         return self[name]
 
-    def _has(self, name: object) -> bool:
-        caller, defaults = self._from
-        known = isinstance(name, str) and caller.answers.known(name)
-        return dict.__contains__(self, name) or name in defaults or bool(known)
-
     def __contains__(self, name: object) -> bool:
-        return self._has(name)
+        is_known = isinstance(name, str) and self._supplier.answers.known(name) is not None
+        return super().__contains__(name) or name in self._defaults or is_known
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if self._has(name) else self._from[0].answers.ask(name, default)
+        return self[name] if name in self else self._supplier.answers.ask(name, default)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        optional = self._from[0].optional
-        if name in optional and not self._has(name):
+        optional = self._supplier.optional
+        if name in optional and name not in self:
             if optional[name] is REQUIRED:
                 raise AttributeError(name)
             return self.get(name, optional[name])
@@ -76,7 +76,7 @@ class Bag(dict[str, Any]):
         self[name] = value
 
     def __deepcopy__(self, _: object) -> "Bag":
-        twin = Bag(*self._from)
+        twin = Bag(self._supplier, self._defaults)
         twin.update(self)
         return twin
 
@@ -86,13 +86,15 @@ class Bag(dict[str, Any]):
     copy = __copy__ = lambda self: self.__deepcopy__(None)
 
 
-class Caller:
+class Supplier:
+    """Calls a class or function of the user's, with an answer for each argument."""
+
     def __init__(
         self, project: Project, answers: Answers, trees: list[ast.stmt], words: set[str]
     ) -> None:
         """`trees` are the statements behind the model, and `words` the names that they read."""
         self.answers, self._project, self._words = answers, project, words
-        self.read, self.optional = _reads(tuple(trees))
+        self.read, self._reads_by_key, self.optional = config_reads(trees)
 
     def call(self, function: Callable[..., Any], fixed: Mapping[str, object] = {}) -> Any:
         parameters = parameters_of(function)
@@ -149,9 +151,8 @@ class Caller:
         bag = Bag(self, defaults)
         bag.update(self._written(filled))
         for name, value in defaults.items():
-            is_setting = name in self._words and not isinstance(value, dict)
             if not isinstance(value, dict):
-                bag[name] = self.answers.ask(name, value) if is_setting else value
+                bag[name] = self.answers.ask(name, value) if name in self._words else value
         return bag
 
     def _written(self, names: Iterable[str]) -> dict[str, Any]:
@@ -235,12 +236,8 @@ class Caller:
             return len(self.read & (names | set(dir(kind))))
 
         best = max(filter(_is_record, self._classes()), key=coverage, default=None)
-        by_key = any(self.read_by_key) and not hasattr(best, "__getitem__")
+        by_key = self._reads_by_key and not hasattr(best, "__getitem__")
         return best if best and 2 * coverage(best) > len(self.read) and not by_key else None
-
-    @property
-    def read_by_key(self) -> set[str]:
-        return {name for name in self.read if isinstance(name, _Key)}
 
     def _config(self, function: Any, parameter: inspect.Parameter) -> Any:
         default = _default(parameter)
@@ -286,10 +283,6 @@ class _Sized:
     get_vocab_size = __len__
 
 
-class _Key(str):
-    """A name that is read with brackets."""
-
-
 def _default(parameter: inspect.Parameter) -> Any:
     from_factory = repr(parameter.default) == "<factory>"
     return REQUIRED if parameter.default is parameter.empty or from_factory else parameter.default
@@ -298,31 +291,3 @@ def _default(parameter: inspect.Parameter) -> Any:
 def _is_record(kind: type) -> bool:
     is_module = issubclass(kind, torch.nn.Module)
     return not is_module and (dataclasses.is_dataclass(kind) or is_config(kind.__name__))
-
-
-def _reads(trees: tuple[ast.stmt, ...]) -> tuple[set[str], dict[str, Any]]:
-    """What the code reads from anything named like a config, and its defaults for what may lack."""
-    read: set[str] = set()
-    optional: dict[str, Any] = {}
-
-    def is_holder(node: ast.expr) -> bool:
-        name = getattr(node, "id", getattr(node, "attr", ""))
-        return is_config(name) or name == "c"
-
-    for node in (node for tree in trees for node in ast.walk(tree)):
-        match node:
-            case ast.Attribute(holder, name, ast.Load()) if is_holder(holder):
-                read.add(name)
-            case ast.Subscript(holder, ast.Constant(str(key)), ast.Load()) if is_holder(holder):
-                read.add(_Key(key))
-            case ast.GeneratorExp(item, [loop]) | ast.ListComp(item, [loop]):
-                if isinstance(item, ast.Subscript) and is_holder(item.value):
-                    keys = (n.value for n in ast.walk(loop.iter) if isinstance(n, ast.Constant))
-                    read |= {_Key(key) for key in keys if isinstance(key, str)}
-            case ast.Call(ast.Attribute(holder, "get"), [ast.Constant(str(key)), *_]):
-                optional.setdefault(key, REQUIRED)
-            case ast.Call(ast.Name("getattr" | "hasattr"), [holder, ast.Constant(str(key)), *rest]):
-                literal = rest and isinstance(rest[0], ast.Constant)
-                optional[key] = ast.literal_eval(rest[0]) if literal else REQUIRED
-                read |= {key} if is_holder(holder) else set()
-    return read - set(dir(dict)), optional

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dunnock.notices import Progress
-from dunnock.usercode.names import Role, is_for_training, plain, role_of
-from dunnock.usercode.settings import Answer, Origin, Preset
-from dunnock.usercode.shapes import sizes_by_layer
-from dunnock.usercode.trials import Builder, Trial
+from dunnock.usercode.setting_names import Role, is_for_training, plain, role_of
+from dunnock.usercode.settings.answers import Answer, Origin, Preset
+from dunnock.usercode.settings.shapes import sizes_by_layer
+from dunnock.usercode.settings.trials import Builder, Trial
 
 _MOST_TRIALS = 400
 _MOST_PRESETS = 40

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dunnock.checkpoints import Checkpoint
-from dunnock.usercode.project import Project
+from dunnock.usercode.importing.project import Project
 
 _PLAIN = {
     "argparse.Namespace": argparse.Namespace,

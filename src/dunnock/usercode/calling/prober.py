@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from dunnock.errors import DunnockError
-from dunnock.usercode.conventions import Layout, calls, follow, layouts, tensors_in
+from dunnock.usercode.calling.conventions import Layout, calls, follow, layouts, tensors_in
+from dunnock.usercode.calling.snapshot import Snapshot
 from dunnock.usercode.guard import user_code
-from dunnock.usercode.memory import Snapshot
-from dunnock.usercode.names import Role, role_of
+from dunnock.usercode.setting_names import Role, role_of
 
 _OTHER_METHODS = ("forward_with_states", "logits", "get_logits", "forward_logits", "forward_full")
 _SHORT = 7

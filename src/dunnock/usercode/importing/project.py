@@ -3,7 +3,6 @@
 import ast
 import builtins
 import contextlib
-import functools
 import importlib
 import importlib.abc
 import importlib.machinery
@@ -11,32 +10,29 @@ import importlib.util
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from dunnock.errors import DunnockError
-from dunnock.usercode.execution import Execution, File
 from dunnock.usercode.guard import user_code
+from dunnock.usercode.importing import asking, portability
+from dunnock.usercode.importing.execution import Execution, File
+from dunnock.usercode.importing.locating import locate
+from dunnock.usercode.importing.opened_files import files_opened
+from dunnock.usercode.importing.top_level import TopLevel
 from dunnock.usercode.libraries import is_users
-from dunnock.usercode.reading import files_opened
-from dunnock.usercode.records import configured, parsed
-from dunnock.usercode.rewriting import CONFIGURED, HELPERS, PARSED, SETTING
-from dunnock.usercode.scripts import Source
+from dunnock.usercode.python_files import split_code
 
-_ROOT_MARKS = (".git", "pyproject.toml", "setup.py", "requirements.txt", "README.md")
-_LEVELS_ABOVE = 3
 _IMPORTS = threading.RLock()  # sys.path and sys.modules are the whole process's
 
 
 class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, code: str) -> None:
-        place, colon, entry = code.rpartition(":")
-        if not colon or not all(map(str.isidentifier, entry.split("."))):
-            place, entry = code, ""
-        self.place, self.entry = place, entry or None
-        self.file, self._name, self.folders = _locate(place)
+        self.place, self.entry = split_code(code)
+        self.file, self._name, self.folders = locate(self.place)
+        if self.file and _is_taken(self._name):
+            self._name = f"users_{self._name}"
         self.files: dict[Path, File] = {}
         self.modules: dict[str, ModuleType] = {}
         self.execution = Execution(lambda name, value, is_derived: value, [])
@@ -71,7 +67,7 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         files = (getattr(each, "__dict__", {}).get("__file__") for each in modules)
         return list(filter(Path.is_file, map(Path, filter(None, files))))
 
-    def load(self, ask: Callable[[str, Any, bool], Any]) -> None:
+    def load(self, ask: asking.Ask) -> None:
         """`ask` gives each constant its value. The files run again if any has changed."""
         if self._is_loaded and self.execution.would_repeat(ask):
             return
@@ -80,13 +76,13 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             self.main = importlib.import_module(self._name)
         self._is_loaded = True
 
-    def source(self) -> Source:
-        return Source(each for file in self.files.values() for each in file.source.statements)
+    def top_level(self) -> TopLevel:
+        return TopLevel(each for file in self.files.values() for each in file.top_level.statements)
 
     def tree_of(self, definition: Any) -> ast.stmt | None:
         """The source of a class or function of the project's."""
         file = getattr(self.modules.get(definition.__module__), "__file__", None)
-        statements = self.files[Path(file)].source.statements if file else []
+        statements = self.files[Path(file)].top_level.statements if file else []
         named = (each for each in statements if getattr(each, "name", "") == definition.__name__)
         return [None, *named][-1]
 
@@ -123,7 +119,7 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def _rivals(self) -> list[str]:
         """Modules that the caller has imported under names that this project has too."""
-        names = {name for each in self.folders for name in _taken_names(each)}
+        names = {name for each in self.folders for name in _names_in_use(each)}
         names = (names | self.modules.keys()) - {"__main__"}
         rivals = (name for name in list(sys.modules) if name.partition(".")[0] in names)
         return [name for name in rivals if _is_own(sys.modules[name])]
@@ -180,10 +176,8 @@ class Project(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if path not in self.files:
             self.files[path] = File(path, self.entry if module.__name__ == self._name else None)
         module.__dict__["__builtins__"] = vars(builtins) | {
-            SETTING: self.execution.ask,
-            CONFIGURED: functools.partial(configured, self.execution.ask),
-            PARSED: functools.partial(parsed, self.execution.ask),
-            **HELPERS,
+            **asking.builtins_for(self.execution.ask),
+            **portability.BUILTINS,
             "__import__": self._import,
             "open": self.execution.open,
             "input": self.execution.refuse_input,
@@ -203,7 +197,13 @@ def _top(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _taken_names(folder: Path) -> list[str]:
+def _is_taken(name: str) -> bool:
+    """Whether Python or a library has a module of that name, as for a file named `code.py`."""
+    is_imported = name in sys.modules and not _is_own(sys.modules[name])
+    return is_imported or name in sys.stdlib_module_names
+
+
+def _names_in_use(folder: Path) -> list[str]:
     """Of its modules, those that are imported already. A folder of logs, as `wandb`, is none."""
     try:
         taken = [each for each in os.listdir(folder) if each.removesuffix(".py") in sys.modules]
@@ -227,46 +227,3 @@ def _is_own(module: object) -> bool:
     # A folder without __init__.py. Listing its path would look up its parent, which may be gone.
     folders = spec.submodule_search_locations
     return any(map(is_users, folders if type(folders) is list else getattr(folders, "_path", ())))
-
-
-def _locate(place: str) -> tuple[Path | None, str, list[Path]]:
-    """The file if one was named, the name to import, and the folders to import from."""
-    path = Path(os.path.abspath(os.path.expanduser(place)))
-    if path.is_dir() and (path / "__init__.py").is_file():
-        path /= "__init__.py"
-    if not path.is_file():
-        if path.suffix == ".py" or not all(map(str.isidentifier, place.split("."))):
-            raise DunnockError(
-                f"There is no file {place}. --code takes model.py, model.py:ClassOrFunction or "
-                "package.module:ClassOrFunction."
-            )
-        return None, place, [each for each in (Path.cwd(), Path.cwd() / "src") if each.is_dir()]
-    if path.suffix != ".py":
-        advice = " Run `jupyter nbconvert --to script` on it." if path.suffix == ".ipynb" else ""
-        raise DunnockError(f"--code takes a Python file, and {place} is not one.{advice}")
-    root = path.parent
-    for _ in range(File(path, None).relative_levels):
-        root = root.parent
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
-        root = root.parent
-    parts = path.with_suffix("").relative_to(root).parts
-    parts = parts[:-1] if parts[-1] == "__init__" and len(parts) > 1 else parts
-    name = ".".join([*parts[:-1], parts[-1].replace(".", "_")])
-    if name in sys.stdlib_module_names or (name in sys.modules and not _is_own(sys.modules[name])):
-        name = f"users_{name}"
-    folders = [root, path.parent, *_up_to_project(path.parent)]
-    return path, name, list(dict.fromkeys(folders))
-
-
-def _up_to_project(folder: Path) -> list[Path]:
-    """`from src.layers import Block` works where scripts are started, at the project's top."""
-    folders = []
-    for each in (folder, *folder.parents[:_LEVELS_ABOVE]):
-        if each != folder and each in (Path.home(), Path(each.anchor)):
-            break
-        folders.append(each)
-        if any((each / mark).exists() for mark in _ROOT_MARKS) and each != folder:
-            break
-        if (each / ".git").exists():
-            break
-    return folders

@@ -1,6 +1,5 @@
-"""Modules that need no building: a live one, and one that transformers loads."""
+"""A module that transformers loads."""
 
-import copy
 import os
 import sys
 from pathlib import Path
@@ -10,37 +9,16 @@ import torch
 
 from dunnock.checkpoints import hub, open_checkpoint
 from dunnock.errors import DunnockError, shown, suggestion
-from dunnock.usercode.building import Built
+from dunnock.usercode.building.built import Built
+from dunnock.usercode.building.weights import in_float32
 from dunnock.usercode.guard import user_code
-from dunnock.usercode.weights import converted, in_float32
-
-_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-
-
-def from_live(module: torch.nn.Module) -> Built:
-    """A copy, so that the caller's module keeps its mode, type and device, and may train on."""
-    while isinstance(module, _WRAPPERS) or "_orig_mod" in module._modules:
-        module = module.get_submodule("module" if isinstance(module, _WRAPPERS) else "_orig_mod")
-    if isinstance(module, torch.jit.ScriptModule):
-        raise DunnockError("This is a TorchScript module. Pass the one that it was made from.")
-    copies: dict[int, Any] = {}
-    for part in module.modules():
-        for each in (*part._parameters.values(), *part._buffers.values(), *vars(part).values()):
-            if isinstance(each, torch.Tensor) and id(each) not in copies:
-                if each.is_meta:
-                    raise DunnockError("The module is on the meta device. Load its weights first.")
-                tensor = converted(each)
-                tensor = tensor.clone() if tensor.data_ptr() == each.data_ptr() else tensor
-                is_parameter = isinstance(each, torch.nn.Parameter)
-                copies[id(each)] = torch.nn.Parameter(tensor, False) if is_parameter else tensor
-    with user_code("Copying the module"):
-        twin = in_float32(copy.deepcopy(module, copies))
-    make_plain(twin)
-    return Built(twin, tokenizer=vars(module).get("tokenizer"))
 
 
 def make_plain(module: Any) -> None:
-    """Has a transformers model keep no cache, and run its experts as ordinary PyTorch."""
+    """Has a transformers model keep no cache, and run its experts as ordinary PyTorch.
+
+    Its own setters will not do: they search the source of its class, and may then refuse.
+    """
     transformers = sys.modules.get("transformers.modeling_utils")
     for part in module.modules() if transformers else ():
         if isinstance(part, transformers.PreTrainedModel):  # type: ignore[union-attr]

@@ -10,8 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from dunnock.errors import DunnockError
-from dunnock.usercode.calling import Prober, Reading, Way, agree, difference
-from dunnock.usercode.conventions import (
+from dunnock.usercode.calling.conventions import (
     POSITION,
     STATE,
     Call,
@@ -20,6 +19,7 @@ from dunnock.usercode.conventions import (
     layouts,
     parameters_after_ids,
 )
+from dunnock.usercode.calling.prober import Prober, Reading, Way, agree, difference
 from dunnock.usercode.guard import user_code
 from dunnock.usercode.model import Stepper
 
@@ -84,22 +84,14 @@ class _Recurrence:
                 raise DunnockError("The model's state changed its shape. Use --backend module.")
             return self.reading.of(result), tensors
 
-    def logits(self, ids: torch.Tensor) -> torch.Tensor:
-        return _by_steps(Stepper(self.initial, self.step), ids)
-
-
-def _by_steps(stepper: Stepper, ids: torch.Tensor) -> torch.Tensor:
-    state, rows = stepper.initial(), []
-    for position in range(ids.shape[1]):
-        row, state = stepper.step(ids[:, position : position + 1], state, position)
-        rows.append(row)
-    return torch.cat(rows)
+    @property
+    def stepper(self) -> Stepper:
+        return Stepper(self.initial, self.step)
 
 
 def way_of(stepper: Stepper) -> Way:
-    logits = functools.partial(_by_steps, stepper)
-    width = logits(torch.zeros(1, 1, dtype=torch.long)).shape[1]
-    return Way(logits, Reading((), width, is_transposed=False, all_positions=True))
+    width = stepper.logits(torch.zeros(1, 1, dtype=torch.long)).shape[1]
+    return Way(stepper.logits, Reading((), width, is_transposed=False, all_positions=True))
 
 
 def _state_keys(result: Any, reading: Reading, count: int) -> list[Any]:
@@ -191,30 +183,32 @@ def find_stepper(
     `length` is one that `logits` takes, if it does not take any.
     """
     module = prober.module
-    methods = [each for name in _STEPS if callable(each := getattr(module, name, None))]
     ids = prober.ids(length or min(_LENGTH, context or _LENGTH), seed=1)
     expected, gaps = None, []
-    for function in (*methods, module):
+    for function in (*_step_methods(module), module):
         for recurrence in _recurrences(prober, function):
             with contextlib.suppress(DunnockError):
                 expected = prober.run(logits, ids) if expected is None else expected
-                stepped = prober.run(recurrence.logits, ids)[-len(expected) :]
+                stepped = prober.run(recurrence.stepper.logits, ids)[-len(expected) :]
                 if stepped.shape != expected.shape:
                     continue
+                gap = difference(expected, stepped)
                 if agree(expected, stepped, _TOLERANCE):
-                    return Stepper(recurrence.initial, recurrence.step), difference(
-                        expected, stepped
-                    )
-                gaps += [difference(expected, stepped)] if function is not module else []
+                    return recurrence.stepper, gap
+                if function is not module:
+                    gaps.append(gap)
     return None, min(gaps, default=None)
 
 
 def looped(prober: Prober) -> Stepper | None:
     """For a module that only ever takes one token."""
-    methods = [each for name in _STEPS if callable(each := getattr(prober.module, name, None))]
-    found = (_recurrences(prober, function) for function in (prober.module, *methods))
-    for recurrence in itertools.chain.from_iterable(found):
-        with contextlib.suppress(DunnockError):
-            prober.run(recurrence.logits, prober.ids(3))
-            return Stepper(recurrence.initial, recurrence.step)
+    for function in (prober.module, *_step_methods(prober.module)):
+        for recurrence in _recurrences(prober, function):
+            with contextlib.suppress(DunnockError):
+                prober.run(recurrence.stepper.logits, prober.ids(3))
+                return recurrence.stepper
     return None
+
+
+def _step_methods(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return [each for name in _STEPS if callable(each := getattr(module, name, None))]

@@ -12,11 +12,18 @@ from typing import Any
 
 import torch
 
-from dunnock.usercode.names import Role, is_for_training, is_switch, plain, role_of, same_setting
-from dunnock.usercode.records import REQUIRED
-from dunnock.usercode.shapes import Shapes, list_lengths
+from dunnock.usercode.importing.asking import REQUIRED
+from dunnock.usercode.model import ASSUMED_CONTEXT
+from dunnock.usercode.setting_names import (
+    Role,
+    is_for_training,
+    is_switch,
+    plain,
+    role_of,
+    same_setting,
+)
+from dunnock.usercode.settings.shapes import Shapes, list_lengths
 
-ASSUMED_CONTEXT = 1024
 _SCALARS = (bool, int, float, str, type(None))
 _SIZES = (Role.VOCABULARY, Role.WIDTH, Role.LAYERS, Role.HEADS)
 _FLOAT_TYPE = re.compile(r"(torch\.)?(b?float(16|32)?|fp(16|32)|bf16|half)")
@@ -39,6 +46,11 @@ class Answer:
     origin: Origin
     key: str | None = None  # its name where it came from
     is_firm: bool = False  # if the shapes disagree, that is an error
+
+    @property
+    def is_literal(self) -> bool:
+        """Whether the user could type it."""
+        return isinstance(self.value, int | float | str | list)
 
 
 @dataclass(frozen=True)
@@ -177,7 +189,7 @@ def _like(default: Any, value: Any) -> Any:
     with contextlib.suppress(ValueError, AttributeError):
         if isinstance(default, enum.Enum):
             return type(default)(value)
-        if isinstance(value, str) and isinstance(default, float):  # YAML reads 1e-5 as a word
+        if isinstance(value, str) and isinstance(default, float):  # as PyYAML gave it 1e-5
             return float(value)
         if isinstance(value, str) and value.startswith("torch.") and not isinstance(default, str):
             leaf = value.rpartition(".")[2]

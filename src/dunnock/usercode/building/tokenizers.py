@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from dunnock.usercode.guard import user_code
-from dunnock.usercode.missing import Missing
-from dunnock.usercode.project import Project
-from dunnock.usercode.scripts import TO_IDS, TO_TEXT, TOKENIZERS
+from dunnock.usercode.importing.project import Project
+from dunnock.usercode.importing.stand_ins import Missing
+from dunnock.usercode.importing.top_level import TO_IDS, TO_TEXT, TOKENIZERS
 
 
 @dataclass(frozen=True)

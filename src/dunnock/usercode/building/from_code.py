@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,40 +11,31 @@ import torch
 
 from dunnock.checkpoints import Checkpoint, open_checkpoint
 from dunnock.errors import DunnockError, listed
-from dunnock.usercode import advice
-from dunnock.usercode.arguments import parameters_of
-from dunnock.usercode.choosing import candidates, named
-from dunnock.usercode.names import is_config
-from dunnock.usercode.pickled import unpickle
-from dunnock.usercode.project import Project
-from dunnock.usercode.settings import Answer, Answers, Evidence, Origin, Preset
-from dunnock.usercode.siblings import folders_near, presets_near, recorded_in, unreadable_near
-from dunnock.usercode.solving import solve, unseen
-from dunnock.usercode.tables import guard_methods, tokenizer_in
-from dunnock.usercode.trials import Builder, Trial, module_in
-from dunnock.usercode.weights import holds_other_weights, in_float32, load_weights
+from dunnock.usercode.building.built import Built
+from dunnock.usercode.building.choosing import candidates, named
+from dunnock.usercode.building.huggingface import make_plain
+from dunnock.usercode.building.pickled import unpickle
+from dunnock.usercode.building.tokenizers import guard_methods, tokenizer_in
+from dunnock.usercode.building.weights import holds_other_weights, in_float32, load_weights
+from dunnock.usercode.importing.project import Project
+from dunnock.usercode.setting_names import is_config
+from dunnock.usercode.settings import advice
+from dunnock.usercode.settings.answers import Answer, Answers, Evidence, Origin, Preset
+from dunnock.usercode.settings.arguments import parameters_of
+from dunnock.usercode.settings.config_files import (
+    folders_near,
+    presets_near,
+    recorded_in,
+    unreadable_near,
+)
+from dunnock.usercode.settings.solving import solve, unseen
+from dunnock.usercode.settings.trials import Builder, Trial, module_in
 
 # What the Stream Mixer's script builds when its checkpoint has no config.
 _STREAM_MIXER = Preset(None, {"n_embd": 128, "n_layer": 4, "n_streams": 16, "stream_dim": 64})
 
 
-@dataclass(frozen=True)
-class Built:
-    """A module that is Dunnock's to change, and what came to light in building it."""
-
-    module: torch.nn.Module
-    answers: Mapping[str, Answer] = field(default_factory=dict)
-    recorded: Mapping[str, Any] = field(default_factory=dict)
-    assumptions: tuple[str, ...] = ()
-    tokenizer: object = None
-    sources: tuple[Path, ...] = ()
-    file: Path | None = None
-    step: int | None = None
-    loss: float | None = None
-    searched: tuple[Path, ...] = ()
-
-
-def build(
+def from_code(
     source: str | os.PathLike[str],
     code: str,
     settings: Mapping[str, object],
@@ -73,10 +64,9 @@ def build(
     hidden = unseen(builder, trial)
     advice.require_used(evidence, trial.answers)
     unreadable = list(unreadable_near(checkpoint.path, _folders(project))) if hidden else []
+    presets = _presets(builder, checkpoint) if hidden else []
     try:
-        advice.require_known(
-            builder, trial, hidden, _presets(builder, checkpoint) if hidden else []
-        )
+        advice.require_known(builder, trial, hidden, presets)
     except DunnockError as error:
         raise DunnockError("\n".join([str(error), *unreadable])) from None
     notes = advice.assumptions(builder, trial, hidden) + unreadable
@@ -106,11 +96,9 @@ def _adapted(
     """A folder is passed as it is, unless Dunnock has picked a training checkpoint from it."""
     path = Path(os.path.expanduser(source))
     if isinstance(checkpoint, Checkpoint) and not path.is_file():
-        is_export = checkpoint.path.parent == path and checkpoint.format in (
-            "huggingface",
-            "tensors",
-        )
-        path = path if is_export else checkpoint.path if path.exists() else checkpoint.path.parent
+        is_export = checkpoint.format in ("huggingface", "tensors")
+        if not (is_export and checkpoint.path.parent == path):
+            path = checkpoint.path if path.exists() else checkpoint.path.parent
     answers = Answers(builder.evidence)
     made = builder.build(answers, "cpu", {"checkpoint": str(path)})
     advice.require_used(builder.evidence, answers.log)
@@ -194,6 +182,7 @@ def _finished(
     ]
     if project.main.__file__:
         sources.append(Path(project.main.__file__))
+    make_plain(module)
     distinct = dict.fromkeys(path.absolute() for path in sources)
     return Built(
         in_float32(module),

@@ -9,7 +9,7 @@ from dunnock.checkpoints import Checkpoint, Tensor
 from dunnock.dtypes import BFLOAT16, name_of, to_float32
 from dunnock.errors import DunnockError, listed
 from dunnock.notices import Progress
-from dunnock.usercode.shapes import Fit, compare
+from dunnock.usercode.settings.shapes import Fit, compare
 
 
 def load_weights(module: torch.nn.Module, checkpoint: Checkpoint, fit: Fit) -> list[str]:
@@ -29,9 +29,7 @@ def load_weights(module: torch.nn.Module, checkpoint: Checkpoint, fit: Fit) -> l
                 target.materialize(value.shape)
                 target.copy_(value)
             else:
-                target.data = value.to(
-                    torch.float32 if target.is_floating_point() else target.dtype
-                )
+                target.data = value.to(_running_type(target))
             progress.reach(done)
     if fit.spare:
         notes.append(f"The module has no place for {listed(fit.spare, 4)}, so they were left out.")
@@ -86,4 +84,8 @@ def in_float32(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def converted(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)
+    return tensor.detach().to("cpu", _running_type(tensor))
+
+
+def _running_type(tensor: torch.Tensor) -> torch.dtype:
+    return torch.float32 if tensor.is_floating_point() else tensor.dtype

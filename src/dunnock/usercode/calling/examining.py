@@ -1,24 +1,20 @@
-"""The steps from what the user named to a module that can be called."""
+"""From a module that holds its weights to one that can be called, however it was written."""
 
-import os
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 
-from dunnock.errors import DunnockError, shown
-from dunnock.options import Integer, checked
-from dunnock.usercode.building import Built, build
-from dunnock.usercode.calling import Prober, Way, agree
-from dunnock.usercode.chunks import padded, required_chunk, stated_chunks
-from dunnock.usercode.context import checked_context, stated_context
-from dunnock.usercode.conventions import Call
+from dunnock.errors import DunnockError
+from dunnock.usercode.building.built import Built
+from dunnock.usercode.calling.chunks import padded, required_chunk, stated_chunks
+from dunnock.usercode.calling.context import checked_context, stated_context
+from dunnock.usercode.calling.conventions import Call
+from dunnock.usercode.calling.prober import Prober, Way, agree
+from dunnock.usercode.calling.stepping import find_stepper, looped, way_of
 from dunnock.usercode.guard import user_code
-from dunnock.usercode.missing import MissingLibraryError
+from dunnock.usercode.importing.stand_ins import MissingLibraryError
 from dunnock.usercode.model import Stepper, UserModel
-from dunnock.usercode.ready import from_live, from_transformers, make_plain
-from dunnock.usercode.settings import Origin
-from dunnock.usercode.stepping import find_stepper, looped, way_of
+from dunnock.usercode.settings.answers import Origin
 
 _WRAPPER = """Have a function return it inside a module like this, and name that with --code:
 
@@ -31,38 +27,7 @@ _WRAPPER = """Have a function return it inside a module like this, and name that
             return self.model(ids, ...)"""
 
 
-def stand(
-    source: str | os.PathLike[str] | torch.nn.Module,
-    *,
-    code: str | None,
-    settings: Mapping[str, object],
-    trust_remote_code: bool = False,
-    vocabulary: Callable[[], int | None] = lambda: None,
-) -> UserModel:
-    """`vocabulary` gives the tokenizer's size, and is called only if nothing else says it."""
-    context = None
-    if "context" in settings:
-        context = checked("The setting context", Integer(1, 1 << 24), settings["context"])
-    others = {name: value for name, value in settings.items() if name != "context"}
-    # The caller's random numbers, and its mode, stay as they were.
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of settings and calls that are only being tried
-        if isinstance(source, torch.nn.Module):
-            if code is not None or others:
-                extra = "code" if code is not None else f"setting {shown(next(iter(others)))}"
-                raise DunnockError(f"A live module is already built, so it takes no {extra}.")
-            built = from_live(source)
-        elif code is None:
-            built = from_transformers(source, others, trust_remote_code)
-        elif isinstance(code, str | os.PathLike) and code != "":
-            built = build(source, os.fspath(code), settings, vocabulary)
-            make_plain(built.module)
-        else:
-            raise DunnockError(f'code must be such as "model.py:GPT", not {shown(code)}.')
-        return _examined(built, context)
-
-
-def _examined(built: Built, given_context: int | None) -> UserModel:
+def examined(built: Built, given_context: int | None) -> UserModel:
     module, notes = built.module, list(built.assumptions)
     values = {name: each.value for name, each in built.answers.items()}
     sure = {k: v for k, v in values.items() if built.answers[k].origin is not Origin.DEFAULT}

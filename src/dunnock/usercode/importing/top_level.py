@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from dunnock.usercode.names import is_config
+from dunnock.usercode.setting_names import is_config
 
 TOKENIZERS = ("tokenizer", "TOKENIZER", "tok", "enc")
 TO_IDS = ("stoi", "char_to_idx", "char2idx", "char_to_int", "char2int", "string_to_int", "ch2i")
@@ -80,8 +80,8 @@ def globals_read(node: ast.AST) -> set[str]:
     return names
 
 
-class Source:
-    """Top-level statements, of one file or of several taken as one."""
+class TopLevel:
+    """The statements of one file or of several taken as one."""
 
     def __init__(self, statements: Iterable[ast.stmt]) -> None:
         self.statements = [each for each in statements if not is_main_guard(each)]

@@ -6,12 +6,15 @@ import re
 
 
 class Role(enum.Enum):
-    """Each value matches the names of one setting, once `plain` has tidied them."""
+    """Each value matches the names of one setting, once `plain` has tidied them.
+
+    That drops a last `s`, even from `bias`, `eps` and `pos`.
+    """
 
     VOCABULARY = r"(src|tgt|target|input)?(vocab(ulary)?(size|sz|len|dim)?|token|char|word|v)"
     CONTEXT = (
         r"(max(imum)?|model)?(block(size|len|length)|(ctx|context|cxt)(size|len|length|window)?"
-        r"|seq(uence)?(len|length|size)?)|max(len|length|pos|position|positionembedding|t)|position"
+        r"|seq(uence)?(len|length|size)?)|max(len|length|po|position|positionembedding|t)|position"
     )
     HEADS = r"(attention|attn|att|query|q)?head(count|num|number)?|nh"
     KV_HEADS = r"(kv|keyvalue)(head|group)|querygroup|headkv"
@@ -28,7 +31,7 @@ class Role(enum.Enum):
     EXPERTS = r"(local|routed)?expert|exp"
     CHOSEN_EXPERTS = r"(moe)?topk(expert)?|expertspertok(en)?|activ(at)?ed?expert"
     ROPE_BASE = r"(rope|rotary)(theta|base)|theta"
-    EPSILON = r"((rms|layer)?norm|ln|rms)?eps(ilon)?"
+    EPSILON = r"((rms|layer)?norm|ln|rms)ep(silon)?|epsilon"  # a bare `eps` is often Adam's
     BIAS = r"(use)?bia"
     DROPOUT = r".*(dropout|pdrop|droprate|dropprob|droppath).*|(attn|emb|resid|path)?drop(p)?"
     DEVICE = r"device(type)?"

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from dunnock.errors import DunnockError, listed, suggestion
-from dunnock.usercode.advice import script_adapter
-from dunnock.usercode.project import Project
-from dunnock.usercode.shapes import Shapes, views
+from dunnock.usercode.importing.project import Project
+from dunnock.usercode.settings.adapters import script_adapter
+from dunnock.usercode.settings.shapes import Shapes, views
 
 _FACTORY = re.compile(r"(build|make|create|get|init)_?\w*(model|transformer|gpt|net|lm)\w*", re.I)
 

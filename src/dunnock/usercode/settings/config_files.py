@@ -15,8 +15,9 @@ from dunnock.checkpoints import Checkpoint
 from dunnock.checkpoints.literals import groups_in
 from dunnock.errors import DunnockError
 from dunnock.files import read_text
-from dunnock.usercode.names import is_config, role_of
-from dunnock.usercode.settings import Preset
+from dunnock.usercode.python_files import read_python
+from dunnock.usercode.setting_names import is_config, role_of
+from dunnock.usercode.settings.answers import Preset
 
 _SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".py")
 _SUBFOLDERS = (
@@ -34,6 +35,9 @@ _MOST_FILES = 80
 _MODEL_SECTION = re.compile(r"model|arch|net", re.IGNORECASE)
 # Adam's `eps` must not pass for a norm's, nor a sampler's `top_k` for a router's.
 _FOREIGN_SECTION = re.compile(r"optim|sched|adam|inference|generation|sampling", re.IGNORECASE)
+_UNREADABLE = (DunnockError, ValueError, SyntaxError, RecursionError)
+# PyYAML takes `1e-5` for a word. OmegaConf and YAML 1.2 take it for the number that is meant.
+_WITH_EXPONENT = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$")
 _DOTTED = re.compile(r"([A-Za-z_]\w*)[./]([A-Za-z_].*)")
 
 
@@ -80,9 +84,9 @@ def presets_near(
 ) -> list[Preset]:
     """Nearest first. `order` names the parameters of `name`, to read the calls that build it."""
     presets = []
-    for path in _files(folders_near(checkpoint, code), checkpoint.stem)[:_MOST_FILES]:
+    for path in _files_near(checkpoint, code):
         # It may be no config at all, and a setting that is needed will be asked for.
-        with contextlib.suppress(DunnockError, ValueError, SyntaxError, RecursionError):
+        with contextlib.suppress(*_UNREADABLE):
             groups = _python(path, name, order) if path.suffix == ".py" else _sections(_data(path))
             presets += [Preset(path, group) for group in groups if any(map(role_of, group))]
     return presets
@@ -90,17 +94,18 @@ def presets_near(
 
 def unreadable_near(checkpoint: Path, code: Sequence[Path]) -> Iterator[str]:
     """A note for each config that might have held a setting which had to be assumed."""
-    for path in _files(folders_near(checkpoint, code), checkpoint.stem)[:_MOST_FILES]:
-        if path.suffix != ".py" and is_config(path.stem):
+    for path in _files_near(checkpoint, code):
+        if is_config(path.stem):
             try:
                 _parsed(path)
-            except (DunnockError, ValueError, RecursionError) as error:
-                yield f"{path} cannot be read, so no setting was taken from it: {str(error)[:200]}"
+            except _UNREADABLE as error:
+                cause = str(error).replace(str(path), "it")
+                yield f"{path} cannot be read, so no setting was taken from it: {cause:.200}"
 
 
-def _files(folders: Sequence[Path], stem: str) -> list[Path]:
-    found = []
-    for folder in folders:
+def _files_near(checkpoint: Path, code: Sequence[Path]) -> list[Path]:
+    found, stem = [], checkpoint.stem
+    for folder in folders_near(checkpoint, code):
         with contextlib.suppress(OSError):
             paths = [each for each in folder.iterdir() if each.suffix in _SUFFIXES]
             found += sorted(
@@ -113,7 +118,7 @@ def _files(folders: Sequence[Path], stem: str) -> list[Path]:
                 ),
                 key=lambda path: (not path.stem.startswith(stem), path.suffix == ".py", path),
             )
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(found))[:_MOST_FILES]
 
 
 def _data(path: Path) -> object:
@@ -129,16 +134,23 @@ def _data(path: Path) -> object:
     }
 
 
-def _parsed(path: Path) -> object:
-    if path.suffix == ".json":
-        return json.loads(read_text(path))
-    if path.suffix == ".toml":
-        return tomllib.loads(read_text(path))
+def _parsed(path: Path) -> Any:
+    if path.suffix == ".py":
+        return ast.parse(read_python(path), path.name)
+    parse = {".json": json.loads, ".toml": tomllib.loads}.get(path.suffix, _yaml)
+    return parse(read_text(path))
+
+
+def _yaml(text: str) -> Any:
     import yaml
 
+    class Loader(yaml.SafeLoader):  # type: ignore[misc]
+        pass
+
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", _WITH_EXPONENT, list("+-0123456789"))
     try:
         # Lightning's hparams.yaml and a dumped Namespace tag their objects. The fields are enough.
-        return yaml.safe_load(re.sub(r"!!python/\S+", "", read_text(path)))
+        return yaml.load(re.sub(r"!!python/\S+", "", text), Loader)
     except yaml.YAMLError as error:
         raise ValueError(" ".join(str(error).split())) from error
 
@@ -154,8 +166,7 @@ def _sections(content: object, depth: int = 0) -> Iterator[dict[str, Any]]:
 
 def _python(path: Path, name: str, order: list[str]) -> list[dict[str, Any]]:
     groups = groups_in(path)
-    tree = ast.parse(read_text(path))
-    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    calls = [node for node in ast.walk(_parsed(path)) if isinstance(node, ast.Call)]
     flags = dict(filter(None, map(_flag, calls)))
     constants = flags | {key: value for group in groups for key, value in group.items()}
     built = []

@@ -11,13 +11,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from dunnock.errors import DunnockError
-from dunnock.usercode.arguments import Caller
 from dunnock.usercode.guard import described, muted, user_code
-from dunnock.usercode.names import is_config
-from dunnock.usercode.project import Project
-from dunnock.usercode.scripts import words_in
-from dunnock.usercode.settings import Answer, Answers, Evidence, Preset, names_dtype
-from dunnock.usercode.shapes import Fit, compare
+from dunnock.usercode.importing.project import Project
+from dunnock.usercode.importing.top_level import words_in
+from dunnock.usercode.setting_names import is_config
+from dunnock.usercode.settings.answers import Answer, Answers, Evidence, Preset, names_dtype
+from dunnock.usercode.settings.arguments import Supplier
+from dunnock.usercode.settings.shapes import Fit, compare
 
 _FILLS = {"normal_", "uniform_", "trunc_normal_", "kaiming_uniform_", "kaiming_normal_"}
 # `to` takes any string for a device.
@@ -56,14 +56,13 @@ class _NoInitialisation(TorchFunctionMode):
 class Builder:
     def __init__(self, project: Project, name: str, evidence: Evidence) -> None:
         self.project, self.name, self.evidence = project, name, evidence
-        source = project.source()
+        top = project.top_level()
         own_name = getattr(self.target, "__name__", name).partition(".")[0]
-        configs = [n for each in source.statements if is_config(n := getattr(each, "name", ""))]
-        self._trees = source.behind([own_name, name.partition(".")[0], *configs], attributes=True)
+        configs = [n for each in top.statements if is_config(n := getattr(each, "name", ""))]
+        self._trees = top.behind([own_name, name.partition(".")[0], *configs], attributes=True)
         self.words = words_in(self._trees)
-        self.uses_from_config = isinstance(self.target, type) and hasattr(
-            self.target, "from_config"
-        )
+        is_class = isinstance(self.target, type)
+        self.uses_from_config = is_class and hasattr(self.target, "from_config")
         self._meta_works = True
         self._wants_dtypes = False
 
@@ -94,7 +93,7 @@ class Builder:
 
     def build(self, answers: Answers, device: str, fixed: Mapping[str, object] = {}) -> Any:
         self.project.load(functools.partial(answers.constant, self.words))
-        caller, target = Caller(self.project, answers, self._trees, self.words), self.target
+        supplier, target = Supplier(self.project, answers, self._trees, self.words), self.target
         if isinstance(target, torch.nn.Module):
             return target
         with contextlib.ExitStack() as stack:
@@ -106,8 +105,8 @@ class Builder:
                 stack.enter_context(_NoInitialisation())
             try:
                 if self.uses_from_config:
-                    return caller.from_config(target)
-                return caller.call(target, fixed)
+                    return supplier.from_config(target)
+                return supplier.call(target, fixed)
             except NameError as error:
                 if (cause := self.project.execution.failures.get(error.name or "")) is None:
                     raise
@@ -120,9 +119,8 @@ class Builder:
 def module_in(built: object, name: str) -> torch.nn.Module:
     """A function may return the tokenizer too."""
     parts = built if isinstance(built, tuple | list) else [built]
-    if (
-        module := next((each for each in parts if isinstance(each, torch.nn.Module)), None)
-    ) is None:
+    module = next((each for each in parts if isinstance(each, torch.nn.Module)), None)
+    if module is None:
         raise DunnockError(
             f"{name} gave a {type(built).__name__}. It must give a torch.nn.Module, or one and its "
             "tokenizer."

@@ -1,29 +1,21 @@
 """What the user is told about settings: what was assumed, what is unknown, and what to type."""
 
-import ast
-import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dunnock.errors import DunnockError, listed, shown, suggestion
-from dunnock.files import read_bytes
-from dunnock.usercode.arguments import parameters_of
-from dunnock.usercode.names import (
+from dunnock.usercode.setting_names import (
     Role,
-    is_config,
     is_for_training,
     is_layer_bias,
     plain,
     role_of,
     same_setting,
 )
-from dunnock.usercode.project import Project
-from dunnock.usercode.settings import Answer, Evidence, Origin, Preset
-from dunnock.usercode.trials import Builder, Trial
-
-_SCALARS = (bool, int, float, str)
-_PLAIN = (*_SCALARS, list)
+from dunnock.usercode.settings.adapters import class_adapter, script_adapter
+from dunnock.usercode.settings.answers import Answer, Evidence, Origin, Preset
+from dunnock.usercode.settings.trials import Builder, Trial
 
 
 def _pairs(answers: Mapping[str, Answer], names: list[str]) -> str:
@@ -130,7 +122,7 @@ def assumptions(builder: Builder, trial: Trial, unseen: list[str]) -> list[str]:
     kept = having(Origin.DEFAULT, Origin.SOLVED, Origin.GUESS) + [
         name for name in having(Origin.CONSTANT) if stale or role_of(name) is Role.HEADS
     ]
-    kept = [n for n in kept if n in unseen and isinstance(answers[n].value, _PLAIN)]
+    kept = [n for n in kept if n in unseen and answers[n].is_literal]
     if kept:
         kept.sort(key=lambda name: role_of(name) is not Role.HEADS)
         notes.append(
@@ -151,7 +143,7 @@ def unread(recorded: Mapping[str, Any], answers: Mapping[str, Answer]) -> list[s
     left = [
         f"{key}={shown(value, 30)}"
         for key, value in recorded.items()
-        if isinstance(value, _SCALARS)
+        if isinstance(value, int | float | str)
         and not ({key, plain(key)} & used or is_for_training(key) or role_of(key) is Role.CONTEXT)
         and not any(same_setting(key, n) and each.value == value for n, each in answers.items())
     ]
@@ -185,60 +177,4 @@ def failure(builder: Builder, trial: Trial, checkpoint: object) -> DunnockError:
     problem += f"\nIt was built with {_pairs(trial.answers, firm)}." if firm else ""
     if guessed:
         way_out = f"No file records {listed(guessed, 20)}. Add {_flags(guessed)}"
-    return DunnockError(f"{problem}\n{way_out}. {adapter(builder, trial.answers, guessed)}")
-
-
-def script_adapter(project: Project) -> str:
-    """For a model that a script puts together, from a library's class, say."""
-    file, name = Path(project.main.__file__ or ""), project.main.__name__
-    nodes = ast.walk(ast.parse(read_bytes(file))) if file.suffix == ".py" else ()
-    calls = [n for n in nodes if isinstance(n, ast.Assign) and isinstance(n.value, ast.Call)]
-    built = [each for each in calls if ast.unparse(each.targets[0]) in ("model", "net")]
-    first = min(built, key=lambda each: each.lineno, default=None)
-    example = f", as from line {first.lineno} of {file.name}" if first else ""
-    can_import = all(map(str.isidentifier, name.split(".")))
-    return (
-        f"If a script puts it together, save this as adapter.py in {project.root}, complete it, "
-        "and pass --code adapter.py:load. Dunnock loads the weights.\n\n"
-        + f"    from {name} import *\n\n"
-        * can_import
-        + "    def load():\n"
-        f"        model = ...  # every line that builds or converts it{example}\n"
-        "        return model"
-    )
-
-
-def adapter(builder: Builder, answers: Mapping[str, Answer], unknown: list[str]) -> str:
-    """A function to copy, filled in as far as is known."""
-
-    def value(name: str) -> str:
-        known = name not in unknown and isinstance(answers[name].value, _PLAIN)
-        return repr(answers[name].value) if known else "..."
-
-    def argument(parameter: inspect.Parameter) -> str:
-        if parameter.name in answers:
-            return value(parameter.name)
-        if not is_config(parameter.name):
-            return "..."
-        fields = ", ".join(f"{name}={value(name)}" for name in answers if name not in names)
-        kind = parameter.annotation
-        is_own = isinstance(kind, type) and kind.__module__ == builder.target.__module__
-        return f"{f'code.{kind.__name__}' if is_own else 'SimpleNamespace'}({fields})"
-
-    parameters = parameters_of(builder.target) if isinstance(builder.target, type) else []
-    names = [each.name for each in parameters]
-    shown_ones = [each for each in parameters if each.default is each.empty or each.name in answers]
-    arguments = ", ".join(f"{each.name}={argument(each)}" for each in shown_ones)
-    imports = ["from types import SimpleNamespace"] if "SimpleNamespace(" in arguments else []
-    lines = [
-        *imports,
-        f"import {builder.project.main.__name__} as code",
-        "",
-        "def load():",
-        f"    return code.{builder.name}({arguments})",
-    ]
-    return (
-        f"Or save this as adapter.py in {builder.project.root}, complete it, and pass "
-        "--code adapter.py:load. If `load` takes an argument named checkpoint, it gets the path "
-        "and loads the weights itself.\n\n" + "\n".join(f"    {line}".rstrip() for line in lines)
-    )
+    return DunnockError(f"{problem}\n{way_out}. {class_adapter(builder, trial.answers, guessed)}")

@@ -11,14 +11,15 @@ from dunnock.checkpoints import Checkpoint
 from dunnock.errors import DunnockError, shown
 from dunnock.families.huggingface import generation_defaults
 from dunnock.families.settings import LONGEST_CONTEXT, Settings
-from dunnock.loading.conventions import assumed_defaults
 from dunnock.loading.identity import Found, Identity, start_token, with_tokenizers_marks
 from dunnock.loading.info import ModelInfo
+from dunnock.loading.own_defaults import assumed_defaults
 from dunnock.loading.packs import plain
 from dunnock.loading.source import Source
 from dunnock.loading.tokenizers import ANY_PROJECT, choose_tokenizer, tokenizer_size_near
 from dunnock.options import Integer, checked
 from dunnock.text import Tokenizer
+from dunnock.usercode.python_files import split_code
 
 if TYPE_CHECKING:
     from dunnock.backends.module import Caller
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Standing:
+class OwnModel:
     source: Source
     checkpoint: Checkpoint | None
     caller: "Caller"
@@ -35,7 +36,7 @@ class Standing:
     tokenizer: Tokenizer
     about_tokenizer: list[str]
 
-    def without_faulty_step(self) -> "Standing":
+    def without_faulty_step(self) -> "OwnModel":
         """Building the module has tried its step on a few tokens only."""
         from dunnock.backends.module import Caller
         from dunnock.backends.module.comparing import step_against_forward
@@ -82,18 +83,20 @@ class Standing:
         return identity_of(info, rows, self.tokenizer, about, self.source, self.checkpoint)
 
 
-def stand_up(source: Source, checkpoint: Checkpoint | None, threads: int | None) -> Standing:
-    if (given := source.settings.get("context")) is not None:
-        given = checked("The setting context", Integer(1, LONGEST_CONTEXT), given)
+def open_own_model(source: Source, checkpoint: Checkpoint | None, threads: int | None) -> OwnModel:
+    settings, given = dict(source.settings), None
+    if "context" in settings:
+        given = checked("The setting context", Integer(1, LONGEST_CONTEXT), settings["context"])
+        settings["context"] = given
     _require_libraries(source, checkpoint)
 
     from dunnock.backends.module import Caller
-    from dunnock.usercode import stand
+    from dunnock.usercode.opening import open_model
 
-    model = stand(
+    model = open_model(
         source.model,
         code=source.code,
-        settings=source.settings,
+        settings=settings,
         trust_remote_code=source.trust_remote_code,
         vocabulary=lambda: tokenizer_size_near(source.tokenizer, _place(source, checkpoint)),
     )
@@ -102,7 +105,7 @@ def stand_up(source: Source, checkpoint: Checkpoint | None, threads: int | None)
             f"{model.file} was saved while {checkpoint.path} was loading. Try again."
         )
     tokenizer, about = tokenizer_for(source, checkpoint, model.tokenizer, model.rows)
-    return Standing(source, checkpoint, Caller(model, threads), given, tokenizer, about)
+    return OwnModel(source, checkpoint, Caller(model, threads), given, tokenizer, about)
 
 
 def _require_libraries(source: Source, checkpoint: Checkpoint | None) -> None:
@@ -138,10 +141,10 @@ def _folder_of(code: str | None) -> Path | None:
     """From the words alone, since a cached capture imports nothing."""
     if code is None:
         return None
-    for named in (os.fspath(code), os.fspath(code).rpartition(":")[0]):
-        if named and os.path.exists(path := Path(os.path.abspath(os.path.expanduser(named)))):
-            return path if path.is_dir() else path.parent
-    return Path.cwd()
+    path = Path(os.path.abspath(os.path.expanduser(split_code(code)[0])))
+    if not os.path.exists(path):  # the name of a module
+        return Path.cwd()
+    return path if path.is_dir() else path.parent
 
 
 def identity_of(

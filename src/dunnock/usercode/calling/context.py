@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from dunnock.errors import DunnockError
-from dunnock.usercode.calling import Prober
-from dunnock.usercode.names import Role, role_of
+from dunnock.usercode.calling.prober import Prober
+from dunnock.usercode.setting_names import Role, role_of
 
 _MOST_WORK = 5e9  # parameters times positions, for a run that only checks a length
 _LONGEST_CHECKED = 1025

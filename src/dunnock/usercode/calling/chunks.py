@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from dunnock.usercode.calling import Prober, Way, agree
-from dunnock.usercode.conventions import Call, Layout
+from dunnock.usercode.calling.conventions import Call, Layout
+from dunnock.usercode.calling.prober import Prober, Way, agree
 
 _CHUNK_LENGTH = re.compile(r"_?(chunk|segment|patch|block)(_?(size|len|length))?", re.IGNORECASE)
 _USUAL = (4, 8, 16, 32, 64, 128, 256)

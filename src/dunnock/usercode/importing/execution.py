@@ -6,23 +6,25 @@ import ast
 import contextlib
 import functools
 import importlib
+import itertools
+import linecache
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 import torch
 
-from dunnock.files import read_bytes
 from dunnock.usercode.guard import described, user_code
-from dunnock.usercode.missing import MissingLibraryError, stand_in
-from dunnock.usercode.names import Role, role_of
-from dunnock.usercode.records import REQUIRED
-from dunnock.usercode.rewriting import rewrite
-from dunnock.usercode.scripts import Source, bound_by, globals_read, is_main_guard
+from dunnock.usercode.importing.asking import REQUIRED, Ask, make_asking
+from dunnock.usercode.importing.portability import make_portable
+from dunnock.usercode.importing.stand_ins import MissingLibraryError, stand_in
+from dunnock.usercode.importing.top_level import TopLevel, bound_by, globals_read, is_main_guard
+from dunnock.usercode.python_files import read_python
+from dunnock.usercode.setting_names import Role, role_of
 
 _SURROUNDINGS = re.compile(r"cuda|CUDA|argv|environ|getenv")
 
@@ -33,10 +35,11 @@ class _Acting(BaseException):
 
 class File:
     def __init__(self, path: Path, entry: str | None) -> None:
-        self.path, self._entry, self._text = path, entry, read_bytes(path)
+        self.path, self._entry, self._text = path, entry, read_python(path)
+        linecache.checkcache(str(path))  # capture reads its lines there, and it may have changed
         with user_code(f"Reading {path}"):
-            self.source = Source(ast.parse(self._text, path).body)
-        nodes = [node for each in self.source.statements for node in ast.walk(each)]
+            self.top_level = TopLevel(ast.parse(self._text, path).body)
+        nodes = [node for each in self.top_level.statements for node in ast.walk(each)]
         imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
         self.relative_levels = max((each.level for each in imports), default=0)
         self._flags = __future__.annotations.compiler_flag * any(
@@ -46,17 +49,18 @@ class File:
     @functools.cached_property
     def program(self) -> tuple[list[tuple[ast.stmt, CodeType]], tuple[str, int] | None]:
         """Each statement that is to run, with its code; and what the rest would have done."""
-        kept, action = self.source.to_run(self._entry)
-        rewritten = rewrite(ast.parse(self._text, self.path)).body
-        pairs = zip(
-            self.source.statements, (s for s in rewritten if not is_main_guard(s)), strict=True
-        )
+        kept, action = self.top_level.to_run(self._entry)
+        tree = ast.parse(self._text, self.path)
+        make_portable(tree)
+        make_asking(tree)
+        rewritten = itertools.filterfalse(is_main_guard, ast.fix_missing_locations(tree).body)
+        pairs = zip(self.top_level.statements, rewritten, strict=True)
         return [(old, self._compiled(new)) for old, new in pairs if old in kept], action
 
     @functools.cached_property
     def read(self) -> set[str]:
         """The global names that its classes read."""
-        classes = (each for each in self.source.statements if isinstance(each, ast.ClassDef))
+        classes = (each for each in self.top_level.statements if isinstance(each, ast.ClassDef))
         return set().union(*map(globals_read, classes))
 
     def _compiled(self, statement: ast.stmt) -> CodeType:
@@ -68,7 +72,7 @@ class File:
 class Execution:
     """One run of a project's files."""
 
-    def __init__(self, ask: Callable[[str, Any, bool], Any], folders: list[Path]) -> None:
+    def __init__(self, ask: Ask, folders: list[Path]) -> None:
         self._ask, self._folders = ask, folders
         self._asked: list[tuple[str, Any, bool, Any]] = []
         self.notes: dict[Path, str] = {}
@@ -82,7 +86,7 @@ class Execution:
             self._asked.append((name, value, is_derived, answer))
         return answer
 
-    def would_repeat(self, ask: Callable[[str, Any, bool], Any]) -> bool:
+    def would_repeat(self, ask: Ask) -> bool:
         """If so, `ask` takes over for the files that are yet to be imported."""
         self._ask = ask
         answers = ((ask(name, value, derived), old) for name, value, derived, old in self._asked)
@@ -124,7 +128,7 @@ class Execution:
         if isinstance(statement, ast.Import | ast.ImportFrom) and isinstance(error, ImportError):
             self._import_each(statement, module)
             return
-        known = set().union(*map(bound_by, file.source.statements))
+        known = set().union(*map(bound_by, file.top_level.statements))
         follows = isinstance(error, NameError) and error.name in known
         # The data, the GPU and the command line of the training run are not here.
         absent = isinstance(error, OSError | ImportError | SystemExit | MissingLibraryError)
