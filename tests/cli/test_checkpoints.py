@@ -39,6 +39,7 @@ def test_the_scripts_ways_of_giving_a_model_and_a_prompt(project):
     assert prompt_of("--ckpt", project / "out/ckpt.pt", "a", "b", "--compile", cwd=empty) == "a b"
     assert prompt_of("--hf-path", project, "--prompt", "a", "--bits", 0, cwd=empty) == "a"
     assert prompt_of("three digits", cwd=project) == "three digits"
+    assert prompt_of("yes/no or maybe", cwd=project) == "yes/no or maybe"
     assert prompt_of("-p", "a", cwd=empty, CHECKPOINT_DIR=str(project)) == "a"
     save_nanochat(project / "base_checkpoints/d2", tiny_nanogpt(), 7)
     flags = [
@@ -56,7 +57,8 @@ def test_the_scripts_ways_of_giving_a_model_and_a_prompt(project):
     assert prompt_of(*flags, cwd=empty, NANOCHAT_BASE_DIR=str(project)) == "Question: a\nAnswer:"
     status, _, errors = dunnock_command("run", "-p", "a", cwd=empty)
     assert (status, "holds no model" in errors) == (2, True)
-    assert "no file or folder" in dunnock_command("run", "my runs/ckpt.pt", cwd=project)[2]
+    for mistyped in ("my runs/ckpt.pt", "my model.dunnock", project / "outt"):
+        assert "no file or folder" in dunnock_command("run", mistyped, cwd=project)[2]
 
 
 def test_inspect(project):

@@ -5,7 +5,7 @@ import os
 
 from dunnock.errors import DunnockError
 
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".dunnock")
 
 
 def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +18,7 @@ def take_prompt(arguments: argparse.Namespace) -> str | None:
     """If the first positional turns out to be part of the prompt, it is no longer the model."""
     words, first = list(arguments.words), arguments.model
     if first is not None:
-        is_path = first.endswith(_SUFFIXES) or os.path.exists(os.path.expanduser(first))
-        is_sentence = " " in first and not is_path
+        is_sentence = " " in first and not _is_meant_as_a_path(first)
         if arguments.ckpt is not None or (is_sentence and arguments.prompt is None):
             words, arguments.model = [first, *words], None
     if words and arguments.prompt is not None:
@@ -29,3 +28,11 @@ def take_prompt(arguments: argparse.Namespace) -> str | None:
         )
     prompt: str | None = " ".join(words) if words else arguments.prompt
     return prompt
+
+
+def _is_meant_as_a_path(text: str) -> bool:
+    """A mistyped one would otherwise become the prompt of whatever model lies in this folder."""
+    path = os.path.expanduser(text)
+    folder = os.path.dirname(path)
+    in_a_folder = bool(folder.strip("/\\")) and os.path.isdir(folder)
+    return text.endswith(_SUFFIXES) or os.path.exists(path) or in_a_folder
