@@ -51,31 +51,23 @@ constexpr size_t expanded_bytes(int columns) { return size_t(columns) * Bfloat16
 
 // Sums run over fixed blocks of columns, and then the blocks are added. In one long sum, every
 // term after a huge one would be rounded coarsely, which doubles the error in GPT-2's logits.
-template <class Codec, int kPanels, int kRows, bool kCompact>
+constexpr int kSumColumns = 64;
+
+template <class Codec, int kPanels, int kRows>
 __attribute__((noinline)) void multiply_floats(const Product& product, int panel, int first_row,
                                                Lookahead& lookahead) {
-  constexpr int kBlock = 64;
   const TileView view(product, panel, first_row);
-  Expander expanders[kPanels];
-  DUNNOCK_UNROLL
-  for (int each = 0; each < kPanels; ++each) {
-    if (kCompact) expanders[each] = Expander(view.weights + each * view.panel_stride, view.columns);
-  }
-  // Otherwise a compact matrix's panels wait in the scratch space, expanded.
+  // A compact matrix's panels wait in the scratch space, expanded.
   const char* weights = product.compact ? product.scratch : view.weights;
   const size_t panel_stride = product.compact ? expanded_bytes(view.columns) : view.panel_stride;
 
   Tile<Codec, kPanels, kRows> tile;
   float totals[kRows][2 * kPanels][kLanes] = {};
-  for (int start = 0; start < view.columns; start += kBlock) {
-    const int end = smaller(start + kBlock, view.columns);
+  for (int start = 0; start < view.columns; start += kSumColumns) {
+    const int end = smaller(start + kSumColumns, view.columns);
     tile.for_each([](int, int, Floats& sum) { sum = Floats{}; });
-    if constexpr (kCompact) {
-      accumulate_compact(tile, expanders, view.input, view.input_stride, start, end, lookahead);
-    } else {
-      tile.accumulate(weights + size_t(start) * Codec::kStepBytes, panel_stride, Codec::kStepBytes,
-                      view.input + start, view.input_stride, end - start, lookahead);
-    }
+    tile.accumulate(weights + size_t(start) * Codec::kStepBytes, panel_stride, Codec::kStepBytes,
+                    view.input + start, view.input_stride, end - start, lookahead);
     tile.for_each([&](int row, int vector, Floats sum) {
       store(totals[row][vector], load(totals[row][vector]) + sum);
     });
@@ -164,17 +156,11 @@ __attribute__((noinline)) void multiply_groups(const Product& product, int panel
   });
 }
 
-// `alone` says that no other tile passes over these panels.
 template <class Codec, int kPanels, int kRows>
-DUNNOCK_INLINE void multiply_tile(const Product& product, int panel, int row, bool alone,
+DUNNOCK_INLINE void multiply_tile(const Product& product, int panel, int row,
                                   Lookahead& lookahead) {
   if constexpr (!kIsInteger<Codec>) {
-    if constexpr (__is_same(Codec, Bfloat16Codec)) {
-      if (product.compact && alone) {
-        return multiply_floats<Codec, kPanels, kRows, true>(product, panel, row, lookahead);
-      }
-    }
-    multiply_floats<Codec, kPanels, kRows, false>(product, panel, row, lookahead);
+    multiply_floats<Codec, kPanels, kRows>(product, panel, row, lookahead);
   } else if constexpr (Codec::kInGroups) {
     multiply_groups<Codec, kPanels, kRows>(product, panel, row, lookahead);
   } else {
@@ -189,7 +175,7 @@ DUNNOCK_INLINE Lookahead lookahead_for(const Product& product, int panels, int t
                                        bool single_pass) {
   const size_t near = 2048 + (product.compact ? quads_offset(product.columns) : 0);
   // Tiles count the bytes that they read, which are more than the matrix holds once it is expanded.
-  const int pace = product.compact && tiles > 1 ? Lookahead::kBytes * 3 / 4 : Lookahead::kBytes;
+  const int pace = product.compact && !single_pass ? Lookahead::kBytes * 3 / 4 : Lookahead::kBytes;
   Lookahead lookahead;
   lookahead.address = reinterpret_cast<uintptr_t>(product.panels) +
                       product.first_panel * product.panel_bytes +
@@ -209,7 +195,59 @@ DUNNOCK_INLINE void multiply_one_row(const Product& product) {
   static_assert(panels_beside(1) == kStreams);
   with_constant<kStreams>(product.panel_count, [&]<int kPanels>(Constant<kPanels>) {
     Lookahead lookahead = lookahead_for(product, kPanels, 1, true);
-    multiply_tile<Codec, kPanels, 1>(product, product.first_panel, 0, true, lookahead);
+    multiply_tile<Codec, kPanels, 1>(product, product.first_panel, 0, lookahead);
+  });
+}
+
+// A few rows by a compact matrix, which is expanded in registers. That leaves room for the sums of
+// only kPanels panels, so the panels take turns at each block, and all their streams keep flowing.
+template <int kPanels, int kRows>
+__attribute__((noinline)) void multiply_compact(const Product& product) {
+  const TileView view(product, product.first_panel, 0);
+  const int panels = kRows == 1 ? kPanels : product.panel_count;
+  Lookahead lookahead = lookahead_for(product, panels, 1, true);
+  // The first in turn reads its whole block while the lookahead covers only a part of one.
+  lookahead.address += kSumColumns / kQuadColumns * kQuadBytes * (panels - kPanels) / panels / 2;
+  Expander expanders[kStreams];
+  for (int each = 0; each < panels; ++each) {
+    expanders[each] = Expander(view.weights + each * view.panel_stride, view.columns);
+  }
+  Floats totals[kRows][2 * kStreams] = {};
+  for (int start = 0; start < view.columns; start += kSumColumns) {
+    const int end = smaller(start + kSumColumns, view.columns);
+    for (int first = 0; first < panels; first += kPanels) {
+      Tile<Bfloat16Codec, kPanels, kRows> tile = {};
+      Expander in_registers[kPanels];
+      DUNNOCK_UNROLL
+      for (int each = 0; each < kPanels; ++each) in_registers[each] = expanders[first + each];
+      accumulate_compact(tile, in_registers, view.input, view.input_stride, start, end, lookahead);
+      DUNNOCK_UNROLL
+      for (int each = 0; each < kPanels; ++each) expanders[first + each] = in_registers[each];
+      tile.for_each(
+          [&](int row, int vector, Floats sum) { totals[row][2 * first + vector] += sum; });
+    }
+  }
+  for (int row = 0; row < kRows; ++row) {
+    for (int vector = 0; vector < 2 * panels; ++vector)
+      view.finish(row, vector, totals[row][vector]);
+  }
+}
+
+constexpr int kMostCompactRows = kTileSums / 2;
+
+inline void multiply_few_compact(const Product& product) {
+  with_constant<kMostCompactRows>(product.rows, [&]<int kRows>(Constant<kRows>) {
+    // A sum must wait for its last product, so it takes several to keep the multipliers busy.
+    if constexpr (kRows == 1) {
+      return with_constant<kStreams>(product.panel_count, [&]<int kPanels>(Constant<kPanels>) {
+        multiply_compact<kPanels, 1>(product);
+      });
+    } else {
+      if constexpr (kRows <= 3) {
+        if (product.panel_count % 2 == 0) return multiply_compact<2, kRows>(product);
+      }
+      multiply_compact<1, kRows>(product);
+    }
   });
 }
 
@@ -228,7 +266,7 @@ void multiply_rows(const Product& product) {
     const int panels = smaller(panels_at_once, product.panel_count - done);
     const int first_panel = product.first_panel + done * product.spacing;
     // Expanding once costs a prefill half of what expanding in every tile does.
-    for (int each = 0; product.compact && tiles > 1 && each < panels; ++each) {
+    for (int each = 0; product.compact && each < panels; ++each) {
       expand_panel(product.panels + (first_panel + each * product.spacing) * product.panel_bytes,
                    product.columns, product.scratch + each * expanded_bytes(product.columns));
     }
@@ -236,7 +274,7 @@ void multiply_rows(const Product& product) {
       const int rows = tiles == 1 ? product.rows : divide_up(product.rows - row, tiles - tile);
       with_constant<kMostRows>(rows, [&]<int kRows>(Constant<kRows>) {
         with_constant<panels_beside(kRows)>(panels, [&]<int kPanels>(Constant<kPanels>) {
-          multiply_tile<Codec, kPanels, kRows>(product, first_panel, row, tiles == 1, lookahead);
+          multiply_tile<Codec, kPanels, kRows>(product, first_panel, row, lookahead);
         });
       });
       row += rows;
@@ -272,6 +310,7 @@ inline float dot_row(Format format, const void* row, const float* input, int col
 }
 
 inline void multiply(const Product& product) {
+  if (product.compact && product.rows <= kMostCompactRows) return multiply_few_compact(product);
   const auto with = [&]<class Codec>(Codec) { multiply_with<Codec>(product); };
   if (is_integer(product.format)) return with_integer_codec(product.format, with);
   with_float_codec(product.format, with);

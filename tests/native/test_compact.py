@@ -66,7 +66,7 @@ def bytes_held(matrix):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shape", [(1, 8), (45, 132), (300, 576)])
+@pytest.mark.parametrize("shape", [(1, 8), (45, 132), (90, 72), (300, 576)])
 def test_products_and_lookups(isa, compact, kind, shape):
     random = np.random.default_rng(0)
     weights = random.normal(size=shape)
@@ -75,7 +75,7 @@ def test_products_and_lookups(isa, compact, kind, shape):
     matrix, x = plan.Floats((stored,)), random.normal(size=(13, shape[1])) / 64
     product = plan.linear(fed(x), matrix)
     expected = run(product, len(x))
-    for rows in (1, 2, 3, 4, 6, 13):
+    for rows in (1, 2, 3, 4, 6, 7, 12, 13):
         np.testing.assert_array_equal(compact(lambda n=rows: run(product, n)), expected[:rows])
 
     # A table shares the panels of a product.
