@@ -12,13 +12,21 @@ import torch
 import dunnock
 from dunnock import families
 from dunnock.backends.torch import best_gpu
+from dunnock.cli.main import _parse
 from dunnock.decoding.stages.table import STAGES
 from support import originals
 from support.commands import dunnock_command
 from support.manual import option_table
 from support.needs import shared
+from support.own_model import save_project
 
 DOCS = Path(__file__).parent.parent / "docs"
+PAGES = [DOCS.parent / "README.md", DOCS.parent / "examples/README.md", *sorted(DOCS.glob("*.md"))]
+STAND_INS = {"MODEL": "out", "HuggingFaceTB/SmolLM2-360M-Instruct": "out"}
+SHORTENED = {
+    "train-draft": ["--minutes", 0.02],
+    "bench": ["--repeats", 1, "--prompt-tokens", 8, "-n", 2, "--sequences", 2],
+}
 PROJECTS = {
     "nanoGPT and nanoMoE": "checkpoints/nanogpt-char",
     "nanochat": "checkpoints/nanochat-2026-03",
@@ -36,6 +44,72 @@ WORKED = re.findall(r"### (.*)\n\n```sh\n([^`]*)```", (DOCS / "checkpoints.md").
 
 def example(page):
     return re.search(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[1]
+
+
+def commands_on(page):
+    """The words of each, without `dunnock` and any comment."""
+    blocks = re.findall(r"```(?:sh|console)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    lines = re.findall(r"^(?:\$ )?dunnock (.*)", "".join(blocks), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
+
+
+def test_every_page_is_in_the_readme():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in DOCS.glob("*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+@pytest.fixture
+def project(tmp_path):
+    """The files that the pages speak of."""
+    save_project(tmp_path)
+    (tmp_path / "net.pt").rename(tmp_path / "model.pt")
+    (tmp_path / "adapter.py").write_text(example("your-own-model.md"))
+    originals.save_meta(tmp_path / "data/mine/meta.pkl", [chr(code) for code in range(256)])
+    for step, name in enumerate(("out/early.pt", "out/ckpt.pt", "large/ckpt.pt", "small/ckpt.pt")):
+        originals.save_nanogpt(tmp_path / name, config={"dataset": "mine"}, iter_num=step)
+    (tmp_path / "prompts.csv").write_text("prompt\nROMEO\nJULIET\n")
+    (tmp_path / "val.txt").write_text("To be, or not to be, that is the question.")
+    return tmp_path
+
+
+# The other pages' commands are run beside their features' tests.
+@pytest.mark.parametrize(
+    "page",
+    [
+        *("../README.md", "draft-heads.md", "drafts.md", "packs.md", "profiling.md"),
+        *("quantisation.md", "reference.md", "your-own-model.md"),
+    ],
+)
+def test_a_pages_commands(page, project, smollm2_folder):
+    commands = commands_on(page)
+    assert commands
+    for words in commands:
+        _parse(words)
+        if words[0] == "serve":  # it never ends, and tests/server runs it
+            continue
+        words = [STAND_INS.get(word, word) for word in words] + SHORTENED.get(words[0], [])
+        status, output, errors = dunnock_command(*words, stdin=b"Hello\n", cwd=project)
+        assert status == 0, f"{words}: {output}{errors}"
+        assert (project / words[words.index("-o") + 1]).exists() if "-o" in words else output
+
+
+def test_the_readmes_python(project, monkeypatch, capsys):
+    monkeypatch.chdir(project)
+    exec(example("../README.md"), {})
+    assert len(capsys.readouterr().out) == 101
 
 
 def test_the_option_table_is_current():
@@ -80,6 +154,13 @@ def test_the_guides_commands(tmp_path, smollm2_folder):
 def test_the_guides_processor(capsys):
     exec(example("decoding.md"), {})
     assert len(capsys.readouterr().out.split()) < 20
+
+
+def test_the_examples_of_constraints(tiny):
+    calls = example("constraints.md").splitlines()
+    number, answer, bird = (eval(call, {"model": tiny}).text for call in calls)
+    assert re.fullmatch(r" \d{3}-\d{4}", number)
+    assert (answer in (" yes", " no"), bird in ('"wren"', '"dunnock"')) == (True, True)
 
 
 @pytest.mark.usefixtures("smollm2_folder")

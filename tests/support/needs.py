@@ -22,6 +22,8 @@ def unavailable(reason):
 
 
 def shared(relative):
+    if not SHARED.exists():  # it is no part of the repository, so not even CI can count on it
+        pytest.skip("needs the reference files in ../shared")
     if not (SHARED / relative).exists():
         unavailable(f"needs the reference file ../shared/{relative}")
     return SHARED / relative
