@@ -2,9 +2,12 @@
 
 import argparse
 import collections
+import datetime
+import logging
 import os
 import pathlib
 import pickle
+import re
 import subprocess
 import sys
 import types
@@ -13,6 +16,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+import torch.utils.serialization
 
 import dunnock
 from dunnock.checkpoints import open_checkpoint
@@ -21,7 +25,7 @@ from dunnock.checkpoints.weight_file import WeightFile
 from dunnock.dtypes import to_float32
 from support.models import random_ids, reference_logits, save_random
 from support.originals import NANOGPT, Original, nanogpt, save_nanogpt, tiny_nanogpt
-from support.pickled import Call, Colour, Config, Slotted
+from support.pickled import Call, Colour, Config, Model, Slotted
 
 IDS = random_ids(20)
 FORMATS = {
@@ -81,6 +85,25 @@ def test_views_and_shared_storage(round_trip):
             np.testing.assert_array_equal(read[1:3], view[1:3].detach())
 
 
+def test_a_conjugate_and_a_negation_that_pytorch_has_put_off(round_trip):
+    turns = torch.polar(torch.ones(3, 2), torch.arange(6.0).reshape(3, 2))
+    for view in (turns.conj(), turns.conj().imag, turns.conj()[1, 1]):
+        assert view.is_conj() or view.is_neg()
+        np.testing.assert_array_equal(round_trip(view).read(), view.resolve_conj().resolve_neg())
+
+
+def test_what_is_pickled_as_a_harmless_call(round_trip):
+    content = [
+        torch.relu,
+        logging.getLogger("train"),
+        re.compile("a+"),
+        datetime.time(),
+        type(None),
+    ]
+    assert round_trip(content)[:3] == ["relu", "train", ["a+", re.UNICODE]]
+    assert round_trip(Model.Config(n_head=3)) == {"n_head": 3}
+
+
 def test_objects_become_plain_data(round_trip):
     content = {
         "dataclass": Config(3, pathlib.Path("/runs") / "a b"),
@@ -133,7 +156,7 @@ def test_a_trainers_whole_state(tmp_path, form, config):
     assert (open_checkpoint(tmp_path).step, open_checkpoint(tmp_path).loss) == (12, 2.5)
 
 
-def test_a_whole_pickled_module(tmp_path):
+def whole_module():
     model = torch.nn.Module()
     for name, tensor in tiny_nanogpt().state.items():
         *path, leaf = name.split(".")
@@ -142,8 +165,58 @@ def test_a_whole_pickled_module(tmp_path):
             owner = owner._modules.setdefault(part, torch.nn.Module())
         owner.register_parameter(leaf, torch.nn.Parameter(tensor))
     model.register_buffer("scratch", torch.ones(1), persistent=False)
-    torch.save(model, tmp_path / "model.pt")
+    return model
+
+
+def without_checksums(content, path):
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save(content, path)
+
+
+def plain_pickle(protocol):
+    return lambda content, path: path.write_bytes(pickle.dumps(content, protocol))
+
+
+SAVES = {
+    "whole": torch.save,
+    "compiled": lambda model, path: torch.save(torch.compile(model, backend="eager"), path),
+    "parallel": lambda model, path: torch.save(torch.nn.DataParallel(model), path),
+    "pickle": plain_pickle(4),
+    "old pickle": lambda model, path: plain_pickle(2)(model.state_dict(), path),
+    "no checksums": without_checksums,
+    "mixed": lambda model, path: torch.save({**model.state_dict(), "step": 5}, path),
+}
+
+
+@pytest.mark.parametrize("how", SAVES)
+def test_each_way_to_save_a_module(tmp_path, how):
+    SAVES[how](whole_module(), tmp_path / "mon modèle.pt")
     assert_runs(tmp_path, n_head=3)
+
+
+def test_a_checkpoint_named_bin_is_found(tmp_path):
+    assert_runs(save_nanogpt(tmp_path / "model.bin").parent)
+
+
+def test_lightnings_wrapper_and_its_nested_config(tmp_path):
+    state = {f"gpt._orig_mod.{name}": each for name, each in tiny_nanogpt().state.items()}
+    recorded = {"config": Config(3), "lr": 0.1}
+    torch.save({"state_dict": state, "hyper_parameters": recorded}, tmp_path / "last.ckpt")
+    assert_runs(tmp_path)
+
+
+def test_a_module_beside_the_weights_is_not_taken_for_the_model(tmp_path):
+    path = save_nanogpt(tmp_path / "ckpt.pt", loss=torch.nn.CrossEntropyLoss())
+    assert open_checkpoint(path).module_class is None
+    torch.save({"loss": torch.nn.CrossEntropyLoss(), "net": torch.nn.Linear(2, 2)}, path)
+    assert open_checkpoint(path).module_class == "torch.nn.modules.linear.Linear"
+
+
+def test_the_index_of_an_unzipped_checkpoint_is_refused(tmp_path):
+    with zipfile.ZipFile(save_nanogpt(tmp_path / "ckpt.pt")) as archive:
+        index = archive.extract("ckpt/data.pkl", tmp_path)
+    with pytest.raises(dunnock.DunnockError, match="has been unzipped"):
+        dunnock.load(index, "bytes")
 
 
 def rewritten(path, change, compression=zipfile.ZIP_STORED):
@@ -247,6 +320,9 @@ def test_other_faults(tmp_path):
         "no state dict, only epoch": lambda: torch.save({"epoch": 3}, path),
         r"several sets of weights \(a, b\)": lambda: torch.save({"a": state, "b": state}, path),
         "no family.*dunnock inspect": lambda: torch.save({"rnn.weight": torch.ones(2)}, path),
+        "not plain tensors": lambda: save_nanogpt(
+            path, model={k: v.to("meta") for k, v in state.items()}
+        ),
         "a tensor has no data": lambda: rewritten(
             save_nanogpt(path), lambda name, data: data[:4] if name.endswith("data/0") else data
         ),

@@ -17,6 +17,12 @@ class Slotted:
     n_head: int
 
 
+class Model:
+    @dataclasses.dataclass
+    class Config:
+        n_head: int
+
+
 class Colour(enum.Enum):
     RED = "red"
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from dunnock.checkpoints.base3 import meta_of
 from dunnock.checkpoints.huggingface import WEIGHT_FILES, is_shard, weights_in
 from dunnock.checkpoints.llama2c import is_llama2c
+from dunnock.checkpoints.pytorch import ZIP_MAGIC
 from dunnock.checkpoints.training import is_nanochat
 from dunnock.checkpoints.weight_file import WeightFile
 from dunnock.errors import DunnockError, listed, shown
@@ -179,6 +180,7 @@ def _is_checkpoint(path: Path) -> bool:
     if path.suffix != ".bin" or meta_of(path).exists():
         return True
     try:  # training data ends in .bin too
-        return is_llama2c(WeightFile(path))
+        file = WeightFile(path)
     except DunnockError:
         return False
+    return is_llama2c(file) or file.start.startswith(ZIP_MAGIC)

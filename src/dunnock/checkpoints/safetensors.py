@@ -19,7 +19,11 @@ _DTYPES: dict[str, Any] = {
     "I32": np.int32,
     "I16": np.int16,
     "I8": np.int8,
+    "U64": np.uint64,
+    "U32": np.uint32,
+    "U16": np.uint16,
     "U8": np.uint8,
+    "C64": np.complex64,
     "BOOL": np.bool_,
 }
 _LENGTH_BYTES = 8

@@ -27,10 +27,16 @@ class NoWeightsError(DunnockError):
 
     def __init__(self, path: Path, content: object) -> None:
         held = listed(content) if isinstance(content, dict) else f"a {type(content).__name__}"
-        super().__init__(
+        message = (
             f"{path} holds no state dict, only {held or 'nothing'}. Name the file that "
             "torch.save(model.state_dict(), ...) wrote."
         )
+        if any(str(name).endswith(".weight") for each in _likely_states(content) for name in each):
+            message = (
+                f"{path} holds weights that are not plain tensors: they may be sharded, quantised "
+                "or on the meta device. Save the model's full state dict, in floats."
+            )
+        super().__init__(message)
         self.path, self.content = path, content
 
 
@@ -48,12 +54,13 @@ def read_training_checkpoint(file: WeightFile) -> Checkpoint:
     for key, value in record.items() if kind == "pytorch" else ():
         if isinstance(key, str) and isinstance(value, int | float | str):
             settings[key] = value
-    for key in reversed(_SETTINGS):
-        if isinstance(group := record.get(key), dict):
-            settings |= {name: value for name, value in group.items() if isinstance(name, str)}
+    for group in _groups(record):
+        for each in (*_groups(group), group):  # Lightning's hyper_parameters may hold a config
+            settings |= {name: value for name, value in each.items() if isinstance(name, str)}
     step_number, loss = _number(record, _STEPS), _number(record, _LOSSES)
     whole_step = None if step_number is None or step_number % 1 else int(step_number)
-    modules = (each for each in (content, *content.values()) if _is_module(each))
+    # A loss function, say, is a module too.
+    modules = (m for m in (content, *content.values()) if _is_module(m) and _as_state(m) == tensors)
     return Checkpoint(
         file.path,
         kind,
@@ -64,6 +71,11 @@ def read_training_checkpoint(file: WeightFile) -> Checkpoint:
         extras={k: v for k, v in record.items() if isinstance(k, str) and not _has_tensor(v)},
         module_class=getattr(next(modules, None), "class_name", None),
     )
+
+
+def _groups(record: dict[Any, Any]) -> list[dict[Any, Any]]:
+    """Its groups of settings, the weakest first."""
+    return [group for key in reversed(_SETTINGS) if isinstance(group := record.get(key), dict)]
 
 
 def _has_tensor(value: object, depth: int = 0) -> bool:
@@ -120,7 +132,17 @@ def tensors_in(content: Any, path: Path) -> dict[str, Tensor]:
             f"{path} holds several sets of weights ({listed(states)}). Save the one to run under "
             "the key 'model'."
         )
+    # A script may add its step or its config to the state dict itself.
+    for mixed in _likely_states(entries):
+        loose = {k: v for k, v in mixed.items() if isinstance(k, str) and isinstance(v, Tensor)}
+        if any("." in name for name in loose):
+            return loose
     raise NoWeightsError(path, content)
+
+
+def _likely_states(content: object) -> list[dict[Any, Any]]:
+    places = (*map(content.get, _WEIGHTS), content) if isinstance(content, dict) else ()
+    return [each for each in places if isinstance(each, dict)]
 
 
 def _as_state(value: Any, depth: int = 0) -> dict[str, Tensor]:

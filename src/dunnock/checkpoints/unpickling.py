@@ -25,6 +25,7 @@ _MOST_ITEMS = 1 << 24
 _MOST_NESTING = 200
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 _CONTAINERS = (list, tuple, set, frozenset, dict)
+_COMPILED = "torch._dynamo.eval_frame.OptimizedModule"  # torch.compile's wrapper of a module
 
 
 class Fields(dict[Any, Any]):
@@ -97,6 +98,12 @@ def no_tuple(value: object) -> object:
     return _Elements(value) if isinstance(value, tuple) else value
 
 
+def _stand_in(name: object) -> type[_StandIn]:
+    if not isinstance(name, str):
+        raise TypeError("a name is not text")
+    return type("StandIn", (_StandIn,), {"class_name": name})
+
+
 def _same(value: object = ()) -> object:
     return value
 
@@ -112,6 +119,8 @@ _PLAIN: dict[str, Builder] = {
     ),
     **dict.fromkeys(("builtins.int", "builtins.float", "builtins.str", "builtins.bool"), _same),
     **dict.fromkeys(("builtins.bytes", "builtins.bytearray"), lambda value=b"": value),
+    # How nested classes, methods and PyTorch's own functions are named.
+    "builtins.getattr": lambda _, name: _stand_in(name),
     "collections.defaultdict": lambda *_: _Mapping(),
     "_codecs.encode": lambda text, _: text.encode("latin-1"),  # bytes, in protocol 2
     "copyreg._reconstructor": lambda cls, *_: cls(),
@@ -126,6 +135,8 @@ _DATA = {
     *("builtins.object", "builtins.complex", "builtins.range", "builtins.slice", "random.Random"),
     *("datetime.date", "datetime.datetime", "datetime.timedelta", "datetime.timezone"),
     *("decimal.Decimal", "fractions.Fraction", "uuid.UUID", "typing.Any", "numpy.dtype"),
+    *("builtins.type", "contextlib.nullcontext", "datetime.time", "logging.getLogger"),
+    *("re._compile", "regex._regex.compile"),
 }
 
 
@@ -152,7 +163,7 @@ class Unpickler(pickle.Unpickler):
         if not is_data and package in sys.stdlib_module_names and package != "__main__":
             raise self._refusal(full_name)
         if is_data or name.rpartition(".")[2].lstrip("_")[:1].isupper():
-            return type("StandIn", (_StandIn,), {"class_name": full_name})
+            return _stand_in(full_name)
 
         def refuse(*_: object) -> None:
             raise self._refusal(full_name)
@@ -227,6 +238,8 @@ class _Plain:
         items = dict(value)
         result: dict[Any, Any] = {}
         if isinstance(value, _StandIn):
+            if value.class_name == _COMPILED and value.arguments:
+                return self.of(value.arguments[0])
             states = value.state if isinstance(value.state, tuple) else (value.state,)  # with slots
             fields = [state for state in states if isinstance(state, dict)]
             if not fields and not items:

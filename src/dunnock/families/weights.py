@@ -21,9 +21,12 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._path = checkpoint.path
         self._tensors = {_WRAPPERS.sub("", name): each for name, each in checkpoint.tensors.items()}
-        # A wrapper that holds the whole model as its `model` leaves that on every name.
-        if all(name.startswith("model.") for name in self._tensors):
-            self._tensors = {_WRAPPERS.sub("", name[6:]): t for name, t in self._tensors.items()}
+        # A wrapper, as in Lightning, leaves its name for the whole model on every tensor. But all
+        # of a GPT's are in its own `transformer`, if its head is tied.
+        holder = next(iter(self._tensors), "").partition(".")[0] + "."
+        if holder != "transformer." and all(name.startswith(holder) for name in self._tensors):
+            inner = ((name.removeprefix(holder), each) for name, each in self._tensors.items())
+            self._tensors = {_WRAPPERS.sub("", name): each for name, each in inner}
         if len(self._tensors) < len(checkpoint.tensors):
             raise DunnockError(
                 f"{self._path} holds tensors both with and without a wrapper's prefix. "
