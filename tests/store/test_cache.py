@@ -89,6 +89,20 @@ def test_the_least_recently_used_go_first(cache, cache_folder, monkeypatch):
     assert spelled_out(first.plan) == spelled_out(sample().plan)  # evicted while it was in use
 
 
+def test_as_on_windows_which_has_no_preadv_and_keeps_an_open_file(cache, monkeypatch, caplog):
+    def in_use(path):
+        raise PermissionError(errno.EACCES, "The file is being used by another process")
+
+    monkeypatch.delattr(os, "preadv", raising=False)
+    monkeypatch.setenv("DUNNOCK_CACHE_GB", "1e-9")
+    cache(n=0).keep(sample(), [])
+    monkeypatch.setattr(Path, "unlink", in_use)
+    kept = cache(n=1).keep(original := sample(), [])
+    assert kept is not original
+    assert spelled_out(kept.plan) == spelled_out(original.plan)
+    assert not caplog.text
+
+
 def test_a_limit_of_nothing_or_of_nonsense(cache, cache_folder, monkeypatch):
     monkeypatch.setenv("DUNNOCK_CACHE_GB", "0")
     assert cache().keep(original := sample(), []) is original

@@ -14,8 +14,8 @@ from dunnock.files import opened, refuse_lfs_pointer
 class WeightFile:
     """Read, not mapped.
 
-    Mapped pages would count as the process's memory, and a trainer that saves
-    over the file would crash the process, where here it only causes an error.
+    Mapped pages would count as the process's memory, and a trainer that saves over the file would
+    crash the process, where here it only causes an error.
     """
 
     def __init__(self, path: Path) -> None:
@@ -42,10 +42,13 @@ class WeightFile:
             content = np.fromfile(file, np.uint8, count, offset=offset)
             unchanged = self._identify(file) == self._identity
         if not unchanged or len(content) != count:
-            raise DunnockError(
-                f"{self.path} changed while it was being read. Try again once it is written."
-            )
+            raise self.changed()
         return content
+
+    def changed(self) -> DunnockError:
+        return DunnockError(
+            f"{self.path} changed while it was being read. Try again once it is written."
+        )
 
     def wrong_size(self, expected: int) -> DunnockError:
         advice = (

@@ -85,7 +85,9 @@ class _Entry:
 
     def _is_new(self, path: Path) -> bool:
         """If so, its hash may not be of what the capture read."""
-        return self._started < path.stat().st_ctime_ns <= time.time_ns()
+        status = path.stat()  # on Windows, its ctime is when the file was created
+        times = status.st_ctime_ns, status.st_mtime_ns
+        return any(self._started < each <= time.time_ns() for each in times)
 
     def _evict(self) -> None:
         """The least recently used go first. The new entry stays, however large it is."""
@@ -93,8 +95,9 @@ class _Entry:
         total = sum(status.st_size for status in entries.values())
         for path in sorted(entries, key=lambda path: entries[path].st_atime_ns):
             if total > self._limit and path != self._path:
-                path.unlink()
-                total -= entries[path].st_size
+                with contextlib.suppress(PermissionError):  # Windows keeps one that is in use
+                    path.unlink()
+                    total -= entries[path].st_size
 
 
 class CaptureCache(_Entry):
@@ -133,7 +136,8 @@ def _digest(plan: Plan) -> str:
 def _folder() -> Path:
     import platformdirs
 
-    root = os.environ.get("DUNNOCK_CACHE_DIR") or platformdirs.user_cache_dir("dunnock")
+    usual = platformdirs.user_cache_dir("dunnock", appauthor=False)
+    root = os.environ.get("DUNNOCK_CACHE_DIR") or usual
     return Path(os.path.expanduser(root), "captures")
 
 

@@ -5,10 +5,12 @@ memory at once.
 """
 
 import contextlib
+import io
 import json
 import math
 import os
 import re
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -142,27 +144,33 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 class _HeldFile(WeightFile):
-    """Stays readable after another process replaces or removes it, as the cache's entries are."""
+    """Stays readable though another process replaces or evicts it. Windows stops that process."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         with opened(path) as file:
-            self._descriptor = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self._descriptor)
-        self._written = os.fstat(self._descriptor).st_mtime_ns
+            self._file = io.FileIO(os.dup(file.fileno()))
+        weakref.finalize(self, self._file.close)
+        self._written = os.fstat(self._file.fileno()).st_mtime_ns
+        self._seeking = threading.Lock()
 
     def read(self, offset: int, count: int) -> NDArray[np.uint8]:
         content, done = np.empty(count, np.uint8), 0
         try:
-            while got := os.preadv(self._descriptor, [content[done:].data], offset + done):
+            while got := self._read_into(content[done:].data, offset + done):
                 done += got
         except OSError as error:
             raise DunnockError(f"Cannot read {self.path}: {error.strerror}.") from error
-        if done != count or os.fstat(self._descriptor).st_mtime_ns != self._written:
-            raise DunnockError(
-                f"{self.path} changed while it was being read. Try again once it is written."
-            )
+        if done != count or os.fstat(self._file.fileno()).st_mtime_ns != self._written:
+            raise self.changed()
         return content
+
+    def _read_into(self, buffer: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):  # forked processes share a file's position, so it is not used
+            return os.preadv(self._file.fileno(), [buffer], offset)
+        with self._seeking:  # Windows, which has no fork either
+            self._file.seek(offset)
+            return self._file.readinto(buffer) or 0
 
 
 class NewerError(Exception):
