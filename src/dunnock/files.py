@@ -48,7 +48,7 @@ def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(read_bytes(path))
+        content = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise DunnockError(f"{path} is not valid JSON: {error}. Repair or replace it.") from None
     if not isinstance(content, dict):

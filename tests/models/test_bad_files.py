@@ -44,6 +44,8 @@ def refused(cause, source, tokenizer="bytes", **arguments):
         ({"rope_scaling": "linear"}, "not an object"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"partial_rotary_factor": 0.5}, "--set partial_rotary_factor=null"),
+        ({"per_layer_config": {"1": {"hidden_act": "gelu"}}}, "per_layer_config"),
+        ({"layer_types": ["sliding_attention"] * 2}, "no sliding_window"),
         ({"is_causal": False}, "not causal"),
         ({"output_multiplier": 0.5}, "output_multiplier"),
         ({"rope_interleaved": True}, "rope_interleaved"),
@@ -140,6 +142,7 @@ def test_other_formats(tmp_path, content, cause):
     [
         "out/model.bin",
         "model.pt",
+        "out/model.dunnock",
         "./my-model",
         "mymodel",
         "here/absent",

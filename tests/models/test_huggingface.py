@@ -209,6 +209,32 @@ def test_any_of_a_folders_files_names_the_model(tmp_path):
         assert_matches(next(folder.glob(pattern)), expected)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 9}),
+        ("llama", {"layer_types": ["full_attention"] * 2}),
+        ("gpt2", {"max_position_embeddings": 160}),
+    ],
+)
+def test_fields_that_other_tools_add(tmp_path, model_type, changes):
+    save_random(tmp_path, model_type)
+    edit_json(tmp_path / "config.json", **changes)
+    assert_matches(tmp_path, reference(tmp_path))
+
+
+def test_samplers_of_a_generation_config_are_applied_or_named(tiny_copy, tiny_reference):
+    keys = {"typical_p": 0.9, "epsilon_cutoff": 0.001, "eta_cutoff": 0.002}
+    edit_json(tiny_copy / "generation_config.json", **keys, top_h=0.4, bad_words_ids=[])
+    info = dunnock.load(tiny_copy, "bytes").info
+    assert info.defaults == keys
+    assert info.assumptions == ["These keys of generation_config.json are not applied: top_h."]
+    keys = {"no_repeat_ngram_size": 1, "do_sample": False, "max_new_tokens": 40}
+    edit_json(tiny_copy / "generation_config.json", **keys)
+    expected = tiny_reference.generate(torch.tensor([IDS[:9]]), **keys)[0, 9:].tolist()
+    assert dunnock.load(tiny_copy, "bytes").generate(IDS[:9]).tokens == expected
+
+
 def test_settings_override_the_config(tiny_folder, tiny_copy):
     edit_json(tiny_copy / "config.json", hidden_act="gelu", **rope("default"))
     settings = {"hidden_act": "gelu", "rope_theta": 500, "context": 155}

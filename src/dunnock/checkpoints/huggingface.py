@@ -20,7 +20,7 @@ WEIGHT_FILES = (
 
 
 def is_shard(path: Path) -> bool:
-    return path.match("*model-*-of-*.*")
+    return path.match("*model*-*-of-*.*")
 
 
 def weights_in(folder: Path) -> Path | None:

@@ -20,21 +20,25 @@ _OPTIONS = {
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
+    "typical_p": "typical_p",
+    "epsilon_cutoff": "epsilon_cutoff",
+    "eta_cutoff": "eta_cutoff",
     "repetition_penalty": "repetition_penalty",
+    "no_repeat_ngram_size": "no_repeat_ngram",
 }
 # Keys that would change the text, and the values at which they do not.
-_OTHER_GENERATION_KEYS = {
+_OTHER_KEYS = {
     "num_beams": 1,
-    "no_repeat_ngram_size": 0,
-    "typical_p": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
     "min_length": 0,
     "min_new_tokens": 0,
     "penalty_alpha": 0,
-    "bad_words_ids": [],
-    "begin_suppress_tokens": [],
-    "sequence_bias": [],
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "token_healing": False,
+    **dict.fromkeys(("bad_words_ids", "force_words_ids", "begin_suppress_tokens")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias", "top_h")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers")),
 }
 
 # Config fields that concern training, bookkeeping or generation.
@@ -53,7 +57,7 @@ _HARMLESS = re.compile(
 _MATHS = re.compile(
     r"rope|rotary|alibi|scal(e|ing|ar)|multiplier|cap|clip|window|norm|bias|expert|moe|quant"
     r"|_act|act_|activation|att(entio)?n|residual|parallel|prun|layer_types|position|encoder"
-    r"|auto_map|eps|head|emb|logit"
+    r"|per_layer|auto_map|eps|head|emb|logit"
 )
 _NEUTRAL_AT_ONE = re.compile(r"factor|multiplier|scale|scaling|pct")
 
@@ -69,11 +73,13 @@ def description(
     defaults, start = generation_defaults(checkpoint, settings, logits.size)
     _check_unread_fields(settings)
     model_type = checkpoint.settings["model_type"]
+    is_gpt2 = model_type == "gpt2"  # which takes a tokenizer of any usual name
+    files = ("tokenizer.json", "tokenizer.model", *(() if is_gpt2 else ("vocab.json",)))
     return Description(
         model_type,
         logits,
         context,
-        Tokenizers(("tokenizer.json", "tokenizer.model"), or_gpt2=model_type == "gpt2"),
+        Tokenizers(files, or_gpt2=is_gpt2),
         lambda _: defaults,
         start_token=start,
     )
@@ -104,7 +110,7 @@ def _defaults(checkpoint: Checkpoint, keys: dict[str, Any], settings: Settings) 
     # transformers reads a negative id as none.
     if options["stop_tokens"] == -1:
         options["stop_tokens"] = ()
-    unapplied = [k for k, off in _OTHER_GENERATION_KEYS.items() if keys.get(k) not in (None, off)]
+    unapplied = [key for key, off in _OTHER_KEYS.items() if keys.get(key) not in (None, [], off)]
     if unapplied:
         settings.assume(
             f"These keys of generation_config.json are not applied: {listed(unapplied)}."

@@ -75,16 +75,16 @@ def describe(checkpoint: Checkpoint, settings: Settings, weights: Weights) -> De
 
 def _windows(kind: str, settings: Settings, layers: int) -> tuple[int | None, range | set[int]]:
     """The sliding window, and the layers that have it."""
-    if kind == "llama":
-        return None, set()
-    window = settings.optional_size("sliding_window") if "sliding_window" in settings else _WINDOW
-    if kind == "mistral":
-        return window, range(layers)
-    window = window if settings.flag("use_sliding_window", False) else None
-    first = settings.get("max_window_layers", Integer(0), 28)
-    types = settings.get("layer_types", Several(Choice(("full_attention", "sliding_attention"))))
-    if types is None:
+    window, first = None, 0
+    if kind != "llama":
+        is_recorded = "sliding_window" in settings
+        window = settings.optional_size("sliding_window") if is_recorded else _WINDOW
+    if kind in ("qwen2", "qwen3"):
+        window = window if settings.flag("use_sliding_window", False) else None
+        first = settings.get("max_window_layers", Integer(0), 28)
+    if not settings.is_given("layer_types"):
         return window, range(first, layers)
+    types = settings.get("layer_types", Several(Choice(("full_attention", "sliding_attention"))))
     settings.require(len(types) == layers, f"it has {layers} layers but {len(types)} layer_types")
     sliding = {layer for layer, name in enumerate(types) if name == "sliding_attention"}
     settings.require(window or not sliding, "it has sliding layers, but no sliding_window in use")

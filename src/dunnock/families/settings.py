@@ -38,6 +38,7 @@ _SYNONYMS = (
         "seq_length",
         "max_len",
     ),
+    ("n_positions", "max_position_embeddings"),
     ("bias", "use_bias"),
 )
 _TRAINING_ONLY = re.compile(r"drop_rate|dropout(_p|_rate)?")

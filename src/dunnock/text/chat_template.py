@@ -70,12 +70,15 @@ class TemplateChat:
         if (mark := next((each for each in _MARKS if each not in everything), None)) is None:
             raise DunnockError("The messages hold Unicode noncharacters. Remove those.")
         rendered = self._render(self._hidden(messages, mark))
+        tokenizer, parts = self._tokenizer, re.split(f"({self._specials})", rendered)
+        specials = [tokenizer.specials[name] for name in parts[1::2]]
         ids: list[int] = []
-        for index, part in enumerate(re.split(f"({self._specials})", rendered)):
-            if index % 2:
-                ids.append(self._tokenizer.specials[part])
-            else:
-                ids += self._tokenizer.encode_part(part.replace(mark, ""), first=index == 0)
+        texts = zip([None, *specials], parts[::2], [*specials, None], strict=True)
+        for before, text, after in texts:
+            text = text.lstrip() if before in tokenizer.strips_after else text
+            text = text.rstrip() if after in tokenizer.strips_before else text
+            ids += tokenizer.encode_part(text.replace(mark, ""), first=before is None)
+            ids += [] if after is None else [after]
         return ids
 
     def _hidden(self, value: Any, mark: str) -> Any:

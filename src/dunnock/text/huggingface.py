@@ -1,6 +1,7 @@
 """`tokenizer.json`, through the tokenizers library."""
 
 import functools
+import itertools
 import json
 import re
 from typing import Any
@@ -10,15 +11,16 @@ import tokenizers
 from dunnock.errors import DunnockError
 from dunnock.text.companions import Companions
 from dunnock.text.panics import unsound
-from dunnock.text.tokenizer import PieceTokenizer, Recipe, Tokenizer, checked_size
+from dunnock.text.tokenizer import SPACE_MARK, PieceTokenizer, Recipe, Tokenizer, checked_size
+from dunnock.text.vocabulary import SPECIAL
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_SPACE_MARK = "\u2581"
 _LONG_TEXT = 8192  # characters
 
 
 def from_json(content: str, source: str, companions: Companions) -> Tokenizer:
     library = _parsed(content, source)
+    _add_tokens(library, companions)
     steps = _steps(library.decoder, "decoders")
     kinds = {step["type"] for step in steps}
     if kinds == {"ByteLevel"}:
@@ -42,6 +44,33 @@ def _parsed(content: str, source: str) -> Any:
     return library
 
 
+def _add_tokens(library: Any, companions: Companions) -> None:
+    """Those that only the companions add, or mark as special, as transformers does."""
+    own = {entry.content for entry in library.get_added_tokens_decoder().values()}
+    new = sorted(companions.added.keys() - own, key=companions.added.__getitem__)
+    names, size = [], library.get_vocab_size() if new else 0
+    for name in new:
+        known = library.token_to_id(name)
+        # Any other id shows that the companions are those of another tokenizer in the folder.
+        if companions.added[name] == (size if known is None else known):
+            names.append(name)
+            size += known is None
+    # A line end may have a role too, and must stay text.
+    marks = filter(SPECIAL.fullmatch, sorted(companions.special - own - companions.added.keys()))
+    names += [name for name in marks if library.token_to_id(name) is not None]
+    for is_special, run in itertools.groupby(names, companions.special.__contains__):
+        (library.add_special_tokens if is_special else library.add_tokens)(list(run))
+
+
+def _own_size(library: Any) -> int:
+    """Listing a large vocabulary is slow, so that is done only if its ids show a gap."""
+    count: int = library.get_vocab_size(with_added_tokens=False)
+    entry = library.model.id_to_token
+    if count and (entry(count - 1) is None or entry(count) is not None):
+        return int(max(library.get_vocab(with_added_tokens=False).values())) + 1
+    return count
+
+
 def _steps(component: Any, key: str) -> list[dict[str, Any]]:
     """A component's settings as in the file, with any sequence spelled out."""
     if component is None:
@@ -55,9 +84,9 @@ def _is_piecewise(step: dict[str, Any]) -> bool:
         case {"type": "ByteFallback" | "Fuse"}:
             return True
         case {"type": "Metaspace", "replacement": mark}:
-            return bool(mark == _SPACE_MARK)
+            return bool(mark == SPACE_MARK)
         case {"type": "Replace", "pattern": {"String": mark}, "content": " "}:
-            return bool(mark == _SPACE_MARK)
+            return bool(mark == SPACE_MARK)
         case {"type": "Strip", "content": " ", "start": 1, "stop": 0}:
             return True
     return False
@@ -68,9 +97,11 @@ class _Library(Tokenizer):
         self._library = library
         added = library.get_added_tokens_decoder()
         self._added = {token: entry.content for token, entry in added.items()}
-        size = max(library.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
+        size = max(_own_size(library), max(added, default=-1) + 1)
         specials = {entry.content: token for token, entry in added.items() if entry.special}
         super().__init__(source, size, specials)
+        self.strips_before = {token for token, entry in added.items() if entry.lstrip}
+        self.strips_after = {token for token, entry in added.items() if entry.rstrip}
         self._known: dict[str, bool] = {}
         self.token_names, self.chat_template = companions.token_names, companions.chat_template
         self.start_token, self.end_token = (
@@ -182,7 +213,7 @@ class _Piecewise(PieceTokenizer, _Library):
         super().__init__(library, source, companions)
         kinds = {step["type"] for step in steps}
         self._byte_tokens = "ByteFallback" in kinds
-        self._space = " " if kinds & {"Metaspace", "Replace"} else _SPACE_MARK
+        self._space = " " if kinds & {"Metaspace", "Replace"} else SPACE_MARK
         self.dummy_prefix = "Strip" in kinds or any(
             step.get("prepend_scheme", "never") != "never" for step in steps
         )
@@ -191,4 +222,4 @@ class _Piecewise(PieceTokenizer, _Library):
         entry: str = self._library.id_to_token(token) or ""
         if self._byte_tokens and (byte := _BYTE_TOKEN.fullmatch(entry)):
             return bytes.fromhex(byte[1])
-        return entry.replace(_SPACE_MARK, self._space).encode()
+        return entry.replace(SPACE_MARK, self._space).encode()

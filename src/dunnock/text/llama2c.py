@@ -5,7 +5,7 @@ import re
 import struct
 
 from dunnock.errors import DunnockError
-from dunnock.text.tokenizer import PieceTokenizer, Recipe
+from dunnock.text.tokenizer import SPACE_MARK, PieceTokenizer, Recipe
 
 _SPECIALS = {"<unk>": 0, "<s>": 1, "</s>": 2}
 _BYTE_TOKEN = re.compile(rb"<0x([0-9A-F]{2})>")
@@ -55,7 +55,7 @@ class Llama2cTokenizer(PieceTokenizer):
 
     def _encode(self, text: str, first: bool) -> list[int]:
         # To SentencePiece, its own space mark is a space.
-        symbols = self._merged([each.encode() for each in " " + text.replace("\u2581", " ")])
+        symbols = self._merged([each.encode() for each in " " + text.replace(SPACE_MARK, " ")])
         ids = []
         for symbol in symbols:
             if symbol in self._ids:

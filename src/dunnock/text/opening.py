@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dunnock.checkpoints import hub
-from dunnock.checkpoints.pytorch import read_pickled
+from dunnock.checkpoints.pytorch import is_pytorch, read_pickled
 from dunnock.checkpoints.weight_file import WeightFile
 from dunnock.errors import DunnockError, shown
 from dunnock.files import read_bytes, read_text
@@ -79,7 +79,10 @@ def read_tokenizer(path: Path, model_size: int = 0) -> Tokenizer:
 
 
 def _suffix_by_content(path: Path) -> str:
-    return {b"{": ".json", b"\x80": ".pkl"}.get(read_bytes(path)[:1], "")
+    file = WeightFile(path)
+    if is_pytorch(file):
+        return ".pkl"
+    return ".json" if file.start.decode("utf-8-sig", "replace").lstrip()[:1] in ("{", "[") else ""
 
 
 def tokenizers_inside(extras: Mapping[str, object], source: str) -> Iterator[Tokenizer]:

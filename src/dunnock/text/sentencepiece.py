@@ -5,9 +5,7 @@ import sentencepiece
 from dunnock.errors import DunnockError
 from dunnock.text.companions import Companions
 from dunnock.text.panics import unsound
-from dunnock.text.tokenizer import PieceTokenizer, Recipe
-
-_SPACE_MARK = "\u2581"
+from dunnock.text.tokenizer import SPACE_MARK, PieceTokenizer, Recipe
 
 
 class SentencePieceTokenizer(PieceTokenizer):
@@ -35,17 +33,15 @@ class SentencePieceTokenizer(PieceTokenizer):
         self._names = {token: name for name, token in specials.items()}
         super().__init__(source, max(self._own_size, max(self._names, default=0) + 1), specials)
 
-        self.token_names, self.chat_template = (
-            dict(companions.token_names),
-            companions.chat_template,
-        )
+        self.token_names = dict(companions.token_names)
+        self.chat_template = companions.chat_template
         self.unknown_token = library.unk_id()
-        self.dummy_prefix = opening.startswith(_SPACE_MARK)
+        self.dummy_prefix = opening.startswith(SPACE_MARK)
         self.start_token = specials.get(self.token_names.get("bos_token", ""), library.bos_id())
         self.end_token = specials.get(self.token_names.get("eos_token", ""), library.eos_id())
         if self.start_token < 0:
             self.start_token = None
-        elif companions.adds_start:
+        elif companions.adds_start is not False:
             self.added_before = [self.start_token]
         if self.end_token < 0:
             self.end_token = None
@@ -78,4 +74,4 @@ class SentencePieceTokenizer(PieceTokenizer):
         entry = self._text_of(token)
         if self._library.IsByte(token):  # spelled <0x41>
             return bytes.fromhex(entry[3:5])
-        return entry.replace(_SPACE_MARK, " ").encode()
+        return entry.replace(SPACE_MARK, " ").encode()

@@ -11,6 +11,7 @@ from dunnock.notices import notice
 from dunnock.text.streams import ByteStream, TextStream, WindowStream
 
 MOST_TOKENS = 1 << 21  # a constraint spells every id, however few of them are in use
+SPACE_MARK = "\u2581"  # SentencePiece's
 
 
 def checked_size(size: int, source: str) -> int:
@@ -70,6 +71,8 @@ class Tokenizer(ABC):
         self.unknown_token: int | None = None
         self.chat_template: str | None = None
         self.token_names: dict[str, str] = {}  # what a chat template calls its special tokens
+        self.strips_before: set[int] = set()  # special tokens that swallow the spaces on that side
+        self.strips_after: set[int] = set()
         self.assumptions: list[str] = []  # what its files leave unsaid
         self.ids_are_recorded = True  # or else taken from an order
 
