@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import pickle
+import pickletools
 import struct
 
 import numpy as np
@@ -51,6 +52,24 @@ def _write(folder, files):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
+def _in_legacy_format(state):
+    """PyTorch names and orders the storages by their addresses. Here they are numbered."""
+    torch.save(state, stream := io.BytesIO(), _use_new_zipfile_serialization=False)
+    stream.seek(0)
+    for _ in range(4):
+        list(pickletools.genops(stream))
+    pickles, keys = stream.getvalue()[: stream.tell()], pickle.load(stream)
+    storages = {}
+    for key in keys:
+        count = stream.read(8)
+        storages[key.encode()] = count + stream.read(4 * int.from_bytes(count, "little"))
+    order = sorted(storages, key=pickles.index)
+    for number, key in enumerate(order):
+        pickles = pickles.replace(struct.pack("<I", len(key)) + key, b"\2\0\0\0%02d" % number)
+    numbers = pickle.dumps([f"{number:02}" for number in range(len(order))], 2)
+    return pickles + numbers + b"".join(map(storages.get, order))
+
+
 def _pytorch(folder):
     gpt = Original(originals.nanogpt, **SIZES, block_size=16, bias=False)
     extras = {
@@ -62,7 +81,7 @@ def _pytorch(folder):
     }
     originals.save_nanogpt(folder("pytorch", "zip") / "ckpt.pt", gpt, **extras)
     legacy = folder("pytorch", "legacy")
-    torch.save(gpt.state, legacy / "ckpt.pt", _use_new_zipfile_serialization=False)
+    (legacy / "ckpt.pt").write_bytes(_in_legacy_format(gpt.state))
     config = "n_embd = 2 * 4\nclass C:\n  n_head = n_embd // 4\nif x:\n  c = dict( n_head = 2 )"
     _write(legacy, {"config.py": config})
     experts = Original(originals.nanogpt, **SIZES, block_size=16, bias=True, n_exp=3, top_k=2)
@@ -198,6 +217,8 @@ def _packs(folder, root):
     for each in sorted((root / "tokenizers").iterdir()):
         tokenizer = read_tokenizer(named_tokenizer(each))
         model = prepare(root / "llama2c/version-0", tokenizer=tokenizer, bits=0, **unnamed)
+        facts = {**model.facts, "assumptions": []}  # they name this run's own folder
+        model = dataclasses.replace(model, facts=facts)
         save(folder("packed-tokenizers", each.name) / "model.dunnock", model)
 
     model = with_facts(narrow)

@@ -53,6 +53,14 @@ def test_each_case_runs_or_is_refused(root, target):
     assert min(counts["ran"], counts["refused"]) >= CASES / 10
 
 
+def test_the_seeds_are_the_same_each_time(root, tmp_path):
+    def files(folder):
+        return {path.relative_to(folder): path.read_bytes() for path in folder.glob("*/*/*")}
+
+    seeds.make(tmp_path)
+    assert files(tmp_path) == files(root / "seeds") != {}
+
+
 def test_a_case_can_be_made_again(root):
     def files(number):
         return [
