@@ -194,6 +194,12 @@ def test_each_way_to_save_a_module(tmp_path, how):
     assert_runs(tmp_path, n_head=3)
 
 
+def test_a_damaged_list_of_unsaved_buffers(tmp_path):
+    (model := whole_module())._non_persistent_buffers_set = 7
+    torch.save(model, tmp_path / "model.pt")
+    assert "scratch" in open_checkpoint(tmp_path).tensors
+
+
 def test_a_checkpoint_named_bin_is_found(tmp_path):
     assert_runs(save_nanogpt(tmp_path / "model.bin").parent)
 

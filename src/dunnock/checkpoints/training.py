@@ -54,9 +54,9 @@ def read_training_checkpoint(file: WeightFile) -> Checkpoint:
     for key, value in record.items() if kind == "pytorch" else ():
         if isinstance(key, str) and isinstance(value, int | float | str):
             settings[key] = value
-    for group in _groups(record):
-        for each in (*_groups(group), group):  # Lightning's hyper_parameters may hold a config
-            settings |= {name: value for name, value in each.items() if isinstance(name, str)}
+    # Lightning records the arguments of a wrapper, and the model's config is often one of them.
+    for group in (*_groups(record.get("hyper_parameters")), *_groups(record)):
+        settings |= {name: value for name, value in group.items() if isinstance(name, str)}
     step_number, loss = _number(record, _STEPS), _number(record, _LOSSES)
     whole_step = None if step_number is None or step_number % 1 else int(step_number)
     # A loss function, say, is a module too.
@@ -73,9 +73,10 @@ def read_training_checkpoint(file: WeightFile) -> Checkpoint:
     )
 
 
-def _groups(record: dict[Any, Any]) -> list[dict[Any, Any]]:
+def _groups(record: object) -> list[dict[Any, Any]]:
     """Its groups of settings, the weakest first."""
-    return [group for key in reversed(_SETTINGS) if isinstance(group := record.get(key), dict)]
+    entries = map(record.get, reversed(_SETTINGS)) if isinstance(record, dict) else ()
+    return [each for each in entries if isinstance(each, dict)]
 
 
 def _has_tensor(value: object, depth: int = 0) -> bool:
@@ -156,7 +157,8 @@ def _as_state(value: Any, depth: int = 0) -> dict[str, Tensor]:
         sound = all(isinstance(k, str) and isinstance(v, Tensor) for k, v in tensors.items())
         return tensors if sound else {}
     # A whole module, as `torch.save(model)` writes it.
-    unsaved = value.get("_non_persistent_buffers_set") or ()
+    unsaved = value.get("_non_persistent_buffers_set")
+    unsaved = unsaved if isinstance(unsaved, list) else []
     own = value["_parameters"] | value["_buffers"]
     state = {k: v for k, v in own.items() if isinstance(v, Tensor) and k not in unsaved}
     for name, child in value["_modules"].items():
