@@ -92,6 +92,13 @@ def test_text_that_only_looks_like_the_flag_x():
     assert accepts(constraint(regex=r"[(?x]\(?x\)"), "?(x)")
 
 
+def test_each_draft_is_the_rest_of_the_forced_text():
+    state = constraint(TOKENS, regex="cabd[xy]ef")
+    for piece, draft in (("c", "cabd"), ("ab", "abd"), ("d", "d"), ("x", ""), ("e", "ef")):
+        assert TOKENS.decode(state.forced()) == draft
+        state.advance(TOKENS.pieces.index(piece.encode()))
+
+
 def test_a_vast_count_does_not_hang():
     state = constraint(regex="((a{1000}){1000}){1000}")
     assert set(state.forced()) == allowed(state) == {97}

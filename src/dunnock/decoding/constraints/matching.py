@@ -58,6 +58,7 @@ class Matching(Constraint):
         # A token that may be read as text or as a token item leaves a matcher for each reading.
         self._matchers = [language.matcher]
         self._text = b""
+        self._ahead = b""  # forced text that is known, as a search may be slow
         self._context: Sequence[int] | None = None  # while it may bear on the next spelling
         self._joint = Joint()
         self._next: _Next | None = None
@@ -124,6 +125,7 @@ class Matching(Constraint):
         """Takes text however it was spelled. `context` is the tokens so far, if they changed."""
         (matcher,) = self._matchers
         self._text, self._next, self._open = self._text + text, None, None
+        self._ahead = self._ahead[len(text) :]
         if text and not matcher.consume_tokens(self._lexicon.byte_ids(text)):
             raise self._refusal(matcher)
         if context is not None:
@@ -148,7 +150,8 @@ class Matching(Constraint):
     def forced(self) -> list[int]:
         if self._language.marks or self._context is not None:
             return []
-        return self._drafts.tokens(text) if (text := self._forced_text()) else []
+        self._ahead = self._ahead or self._forced_text()
+        return self._drafts.tokens(self._ahead) if self._ahead else []
 
     def _forced_text(self) -> bytes:
         """llguidance's own search for this has no bound, and changes the matcher."""
