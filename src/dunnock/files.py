@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from dunnock.errors import DunnockError
+from dunnock.errors import DunnockError, shown
 
 _PIECE_BYTES = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"
@@ -46,9 +46,20 @@ def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
         ) from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook`. Without it, the first of two like keys is lost in silence."""
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"an object has the key {shown(key)} twice")
+        found[key] = value
+    return found
+
+
+def read_json(path: Path, *, by_hand: bool = False) -> dict[str, Any]:
+    """A file that is written by hand may not repeat a key. Others are read as their makers do."""
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(read_text(path), object_pairs_hook=unique_keys if by_hand else None)
     except (ValueError, RecursionError) as error:
         raise DunnockError(f"{path} is not valid JSON: {error}. Repair or replace it.") from None
     if not isinstance(content, dict):

@@ -8,13 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dunnock.decoding import request, scoring
-from dunnock.decoding.desk import Desk
 from dunnock.decoding.request import Request
-from dunnock.decoding.results import Chunk, Completion, Contender, Score, Step, TokenLogprob
-from dunnock.decoding.sampler import UnsoundError
-from dunnock.decoding.speaker import Prompt, Task
-from dunnock.decoding.watching import News, Piece, Watched
-from dunnock.engine import Job
+from dunnock.decoding.results import Chunk, Completion, Score
+from dunnock.decoding.speaker import Prompt
 from dunnock.errors import DunnockError, shown
 from dunnock.loading import (
     LONGEST_CONTEXT,
@@ -26,12 +22,9 @@ from dunnock.loading import (
 )
 from dunnock.options import Integer, checked
 from dunnock.text import Tokenizer
-from dunnock.text.tokenizer import PieceTokenizer, checked_ids
+from dunnock.text.tokenizer import checked_ids
 
 __all__ = ["LONGEST_CONTEXT", "Chunk", "Completion", "Model", "Request", "Score", "load"]
-# For the server, which imports nothing from below this module. They are not public.
-__all__ += ["Contender", "Desk", "Job", "News", "Piece", "Step", "Task", "TokenLogprob"]
-__all__ += ["PieceTokenizer", "Tokenizer", "UnsoundError", "Watched"]
 
 
 def load(
@@ -140,9 +133,6 @@ class Model:
     def _submit_chat(self, messages: object, options: Mapping[str, object]) -> Request:
         task = self._speaker.chat_task(messages, options)
         return request.submit(Request(self._speaker, task, streamed=True))
-
-    def _desk(self, defaults: Mapping[str, object]) -> Desk:
-        return Desk(self._speaker, defaults)
 
     def _streamed(self, prompt: Prompt, options: Mapping[str, object]) -> Request:
         (task,) = self._speaker.tasks([prompt], options)

@@ -34,8 +34,7 @@ _OF_LOAD = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL] (FILE [flags] | [flags] --harness ...)"
-    add_model_flags(parser)
-    parser._option_string_actions["--step"].help = "Default: every checkpoint of a folder."
+    add_model_flags(parser, steps="every checkpoint of a folder")
     parser.add_argument(
         "file",
         metavar="FILE",

@@ -36,7 +36,10 @@ def evaluate(arguments: argparse.Namespace, measure: Measure) -> int:
 
 def _of_model(arguments: argparse.Namespace, measure: Measure) -> int:
     if arguments.plot is not None:
-        raise DunnockError("--plot draws several checkpoints. Name the folder above them.")
+        raise DunnockError(
+            "--plot draws several checkpoints, and here there is only one. Name a folder that "
+            "holds those of several steps, or drop --plot."
+        )
     figures = _taken(arguments, measure)
     width = max(len(column.label) for column in measure.columns)
     lines = (f"{label:<{width}}  {figures[key]:{form}}\n" for key, label, form in measure.columns)

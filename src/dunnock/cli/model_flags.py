@@ -13,8 +13,10 @@ from dunnock.notices import logger
 from dunnock.tools.locate import locate
 
 
-def add_model_flags(parser: argparse.ArgumentParser, *, running: bool = True) -> None:
-    """Without `running`, only the flags that say what the model is."""
+def add_model_flags(
+    parser: argparse.ArgumentParser, *, running: bool = True, steps: str = "the newest"
+) -> None:
+    """Without `running`, only the flags that say what the model is. `steps` are those it takes."""
     parser.add_argument(
         "model",
         metavar="MODEL",
@@ -26,7 +28,7 @@ def add_model_flags(parser: argparse.ArgumentParser, *, running: bool = True) ->
     group.add_argument("--ckpt", "--hf-path", metavar="MODEL", help="In place of MODEL.")
     group.add_argument("--source", metavar="S", help="nanochat's stage: base, mid, sft or rl.")
     group.add_argument("--model-tag", metavar="T", help="nanochat's model, such as d20.")
-    group.add_argument("--step", metavar="N", type=int, help="Default: the newest.")
+    group.add_argument("--step", metavar="N", type=int, help=f"Default: {steps}.")
     group.add_argument(
         "--tokenizer",
         metavar="T",
@@ -102,7 +104,8 @@ def chosen_source(arguments: argparse.Namespace) -> str | Path:
 
 
 def chosen_settings(arguments: argparse.Namespace) -> dict[str, object]:
-    settings = read_json(Path(os.path.expanduser(arguments.settings))) if arguments.settings else {}
+    file = arguments.settings
+    settings = read_json(Path(os.path.expanduser(file)), by_hand=True) if file else {}
     return settings | dict(map(parse_setting, arguments.set))
 
 

@@ -5,9 +5,9 @@ import time
 import uuid
 from collections.abc import Iterable
 
-from dunnock.model import Piece, Tokenizer
 from dunnock.server.choices import ChatChoice, Json, TextChoice
 from dunnock.server.work import Work
+from dunnock.tools.desk import Piece, Tokenizer
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 

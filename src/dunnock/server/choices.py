@@ -4,8 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
-from dunnock.model import Contender, Piece, Step, Task, Tokenizer, TokenLogprob
 from dunnock.server.work import Echo
+from dunnock.tools.desk import Contender, Piece, Step, Task, Tokenizer, TokenLogprob
 
 Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in, as JSON has no infinity

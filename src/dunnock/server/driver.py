@@ -7,8 +7,8 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
 
-from dunnock.model import Desk, Job
 from dunnock.server.errors import logger
+from dunnock.tools.desk import Desk, Job
 
 # Waking the event loop, and then the client, takes a core from the kernels. After its first token
 # a stream is woken only on this beat, which all share.

@@ -8,7 +8,7 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 
 from dunnock.errors import DunnockError, MemoryShortageError, OutsideTableError
-from dunnock.model import UnsoundError
+from dunnock.tools.desk import UnsoundError
 
 CLIENT_LEFT = 499  # as nginx has it
 logger = logging.getLogger("uvicorn.error")

@@ -7,11 +7,11 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from dunnock.model import Job
 from dunnock.server.answers import Answer, event
 from dunnock.server.errors import CLIENT_LEFT, ApiError, as_api_error
 from dunnock.server.service import Service
 from dunnock.server.values import body_of
+from dunnock.tools.desk import Job
 
 _SLICE_BYTES = 1 << 16
 _EVENTS = [

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from dunnock.errors import DunnockError
-from dunnock.model import Desk, Model
+from dunnock.model import Model
 from dunnock.notices import notice
 from dunnock.server import fields, limits, values
 from dunnock.server.answers import Answer
@@ -15,6 +15,7 @@ from dunnock.server.driver import Driver
 from dunnock.server.errors import ApiError
 from dunnock.server.metrics import Metrics
 from dunnock.server.work import Work
+from dunnock.tools.desk import Desk
 
 _WORKERS = 8
 _Result = TypeVar("_Result")
@@ -26,7 +27,7 @@ def _desk_within_limits(model: Model, defaults: Mapping[str, object]) -> Desk:
     if own > limits.NEW_TOKENS and "max_tokens" not in defaults:
         notice(f"The model's max_tokens of {own:,} is cut to the limit, {limits.NEW_TOKENS:,}.")
         defaults = {**defaults, "max_tokens": limits.NEW_TOKENS}
-    desk = model._desk(defaults)
+    desk = Desk(model, defaults)
     try:
         limits.check_options(desk.options({}), 1)
     except ApiError as error:

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from fastapi import Request
 
 from dunnock.errors import DunnockError, shown, suggestion
+from dunnock.files import unique_keys
 from dunnock.options import Kind, checked
-from dunnock.options.json_objects import unique_keys
 from dunnock.server import limits
 from dunnock.server.errors import ApiError
 

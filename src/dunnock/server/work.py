@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dunnock.errors import DunnockError
-from dunnock.model import Chunk, Desk, Job, News, Piece, Task, TokenLogprob
+from dunnock.model import Chunk
 from dunnock.options import Options
 from dunnock.server import limits
 from dunnock.server.errors import ApiError
 from dunnock.server.fields import Ask
+from dunnock.tools.desk import Desk, Job, News, Piece, Task, TokenLogprob
 
 _CHUNKS_AT_ONCE = 256  # so that a long backlog never holds up the event loop
 

@@ -1,5 +1,6 @@
 """Templates: text around `{prompt}`, in which special tokens are recognised."""
 
+import copy
 import itertools
 import re
 from collections.abc import Sequence
@@ -51,6 +52,15 @@ class Template:
         return list(itertools.dropwhile(lambda part: isinstance(part, int), self._parts)) == [
             PROMPT
         ]
+
+    @staticmethod
+    def encode_in_turn(templates: Sequence["Template"], prompts: Sequence[str]) -> list[int]:
+        """As one text. Each template ends in its place for a prompt."""
+        joined, pairs = copy.copy(templates[0]), zip(templates, prompts, strict=True)
+        joined._parts = [
+            x for each, prompt in pairs for x in (*each._parts[:-1], prompt) if x != ""
+        ]
+        return joined.encode(PROMPT)  # so a prompt that reads "{prompt}" stays as it is
 
     def encode(self, prompt: str) -> list[int]:
         """The prompt joins the text on either side before encoding, as it would in training."""

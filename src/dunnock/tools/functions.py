@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dunnock.decoding.users import failure
+from dunnock.decoding.user_functions import failure
 from dunnock.errors import DunnockError, shown, suggestion
 from dunnock.usercode.python_files import read_python
 

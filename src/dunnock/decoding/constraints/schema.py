@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 from dunnock.decoding.constraints.depth import search_depth
 from dunnock.decoding.constraints.patterns import pattern_fault
 from dunnock.errors import DunnockError, listed, shown, suggestion
-from dunnock.options.json_objects import unique_keys
+from dunnock.files import unique_keys
 
 MOST_CHARACTERS = 1_000_000
 MOST_VALUES = 100_000

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 from dunnock.decoding.results import Completion
-from dunnock.decoding.users import called, failure, name_of
+from dunnock.decoding.user_functions import called, failure, name_of
 from dunnock.errors import DunnockError, shown
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from dunnock.decoding.users import called, name_of
+from dunnock.decoding.user_functions import called, name_of
 from dunnock.errors import DunnockError, shown
 
 _PAIRS_AT_ONCE = 1 << 18  # bounds memory, and the wait for Ctrl-C

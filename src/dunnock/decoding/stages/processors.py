@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dunnock._native import Candidates
 from dunnock.decoding.stages.stage import Call, NothingLeftError, Stateful, Turn
-from dunnock.decoding.users import called, name_of
+from dunnock.decoding.user_functions import called, name_of
 from dunnock.errors import DunnockError, shown
 
 

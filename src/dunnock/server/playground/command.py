@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dunnock.errors import DunnockError
-from dunnock.model import Desk, Model
+from dunnock.model import Model
 from dunnock.options import FIELDS, Pair, Several, Token, resolve
 from dunnock.server.fields import Ask
+from dunnock.tools.desk import Desk
 
 _FROM_FILES = ("grammar", "json_schema")
 _NO_PART_OF_THE_TEXT = ("explain", "logprobs")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dunnock.errors import DunnockError
-from dunnock.model import LONGEST_CONTEXT, Desk, Model
+from dunnock.model import LONGEST_CONTEXT, Model
 from dunnock.options import (
     DRAFTERS,
     FIELDS,
@@ -20,6 +20,7 @@ from dunnock.options import (
     Text,
 )
 from dunnock.server.fields import KINDS
+from dunnock.tools.desk import Desk
 
 Json = dict[str, Any]
 

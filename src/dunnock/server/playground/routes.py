@@ -8,11 +8,12 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Request, Response
 
 from dunnock.errors import shown
-from dunnock.model import Desk, Model
+from dunnock.model import Model
 from dunnock.server import fields, values
 from dunnock.server.errors import ApiError
 from dunnock.server.playground.command import Commands, NoFlagError, curl
 from dunnock.server.playground.form import Json, defaults_in_force, description
+from dunnock.tools.desk import Desk
 
 # Not from `mimetypes`, which on Windows may call a script plain text, and so stop it running.
 _TYPES = {

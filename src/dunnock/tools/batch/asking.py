@@ -1,6 +1,5 @@
 """How a job puts a row to its model, and what it keeps of the reply."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -108,10 +107,7 @@ class Asking:
 
     def _encoded(self, cells: Sequence[str]) -> list[int]:
         """Cells join the template only after its special tokens have been found."""
-        filled = copy.copy(self._pieces[0])
-        pairs = zip(self._pieces, [*cells, ""], strict=True)
-        filled._parts = [x for piece, cell in pairs for x in (*piece._parts[:-1], cell) if x != ""]
-        return filled.encode(PROMPT)  # so a cell that reads "{prompt}" stays as it is
+        return Template.encode_in_turn(self._pieces, [*cells, ""])
 
 
 def _request_text(template: Pattern, cells: Sequence[str]) -> str:

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dunnock.errors import DunnockError, shown
-from dunnock.files import opened
-from dunnock.options.json_objects import unique_keys
+from dunnock.files import opened, unique_keys
 from dunnock.tools.rows.table import Format, Row, Table
 
 TEXT_COLUMN = "prompt"

@@ -7,18 +7,24 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dunnock.decoding.results import TokenLogprob
+from dunnock.decoding.results import Contender, Step, TokenLogprob
+from dunnock.decoding.sampler import UnsoundError
 from dunnock.decoding.scoring import prompt_scoring
-from dunnock.decoding.speaker import Prompt, Speaker, Task
-from dunnock.decoding.watching import News, Watched
+from dunnock.decoding.speaker import Prompt, Task
+from dunnock.decoding.watching import News, Piece, Watched
 from dunnock.engine import Job
 from dunnock.errors import DunnockError
+from dunnock.model import Model
 from dunnock.options import FIELDS, TRUNCATIONS, Options, is_on, resolve
-from dunnock.text import Template
+from dunnock.text import Template, Tokenizer
 from dunnock.text.chat import ChatFormat, chat_format
 from dunnock.text.streams import shared_length
 from dunnock.text.template import PROMPT
 from dunnock.text.tokenizer import PieceTokenizer
+
+# All that the server needs from below the public model.
+__all__ = ["Contender", "Desk", "Job", "News", "Piece", "Step", "Task", "TokenLogprob"]
+__all__ += ["Tokenizer", "UnsoundError"]
 
 _ANY_LENGTH = {"overflow": "slide"}
 
@@ -26,7 +32,8 @@ _ANY_LENGTH = {"overflow": "slide"}
 class Desk:
     """`defaults` join the model's own, and give way to a request as those do."""
 
-    def __init__(self, speaker: Speaker, defaults: Mapping[str, object]) -> None:
+    def __init__(self, model: Model, defaults: Mapping[str, object]) -> None:
+        speaker = model._speaker
         speaker.tasks([], defaults)  # a fault in them shows now, and a draft model is loaded
         resolved = resolve(defaults, speaker.defaults)
         # Beams turn these off, but a request that asks for a draw needs them back.
