@@ -54,6 +54,7 @@ def test_the_regex_scripts_own_spellings(checkpoint):
     scores, shown = dict(date["beam"]), output_of(*run[:3], "-k", 5, *date["text"].split())
     assert shown.splitlines() == [f"{scores[text]:7.3f}  {text}" for text in date["best"][:5]]
     assert output_of(*run, "--no-examples", date["text"]) == date["beam"][0][0] + "\n"
+    assert "-k shows no more" in dunnock_command(*run[:3], "-t", 0, "-k", 3, "a digit")[2]
 
 
 @pytest.mark.parametrize(

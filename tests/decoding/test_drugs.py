@@ -15,6 +15,7 @@ import dunnock
 from dunnock import DunnockError
 from dunnock.decoding.drugs import Doses
 from dunnock.engine import Feed, Job, pages_for
+from dunnock.loading import checked_source
 from dunnock.options import resolve
 from dunnock.plan import ops
 from dunnock.tools.pack import pack
@@ -177,8 +178,7 @@ def test_the_second_program_needs_no_file_and_packs_nothing(
     source, before = tiny_copy, open_files()
     if packed:
         source = tmp_path / "tiny.dunnock"
-        choices = {"code": None, "settings": {}, "trust_remote_code": False}
-        pack(tiny_copy, str(source), tokenizer="bytes", bits=bits, **choices)
+        pack(checked_source(tiny_copy, "bytes"), str(source), bits)
     model = dunnock.load(source) if packed else dunnock.load(source, "bytes", bits=bits)
     assert open_files() == before
     shutil.rmtree(tmp_path)

@@ -264,4 +264,4 @@ def test_an_empty_config_is_refused(refusal, tmp_path):
 
 def test_a_missing_extra_is_named(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
-    assert "pip install 'dunnock[eval]'" in refusal("m", "--harness", "-t", "x")
+    assert 'pip install "dunnock[eval]"' in refusal("m", "--harness", "-t", "x")

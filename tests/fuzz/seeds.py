@@ -15,7 +15,7 @@ import tokenizers
 import torch
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from dunnock.loading import prepare
+from dunnock.loading import checked_source, prepare
 from dunnock.loading.fingerprint import fingerprint
 from dunnock.store import save, save_head
 from dunnock.text import read_tokenizer
@@ -211,12 +211,11 @@ def _packs(folder, root):
     save(folder("packs", "every-op") / "model.dunnock", with_facts(stored.sample()))
     narrow = dataclasses.replace(stored.sample_at_4_bits(), tokenizer=stored.sample().tokenizer)
     save(folder("packs", "int4") / "model.dunnock", with_facts(narrow))
-    unnamed = {"code": None, "settings": None, "trust_remote_code": False}
-    chat = prepare(root / "pytorch/nanochat", tokenizer="bytes", bits=8, **unnamed)
+    chat = prepare(checked_source(root / "pytorch/nanochat", "bytes"), 8)
     save(folder("packs", "nanochat") / "model.dunnock", chat)
     for each in sorted((root / "tokenizers").iterdir()):
         tokenizer = read_tokenizer(named_tokenizer(each))
-        model = prepare(root / "llama2c/version-0", tokenizer=tokenizer, bits=0, **unnamed)
+        model = prepare(checked_source(root / "llama2c/version-0", tokenizer), 0)
         facts = {**model.facts, "assumptions": []}  # they name this run's own folder
         model = dataclasses.replace(model, facts=facts)
         save(folder("packed-tokenizers", each.name) / "model.dunnock", model)

@@ -12,7 +12,7 @@ import torch
 
 import dunnock
 import dunnock.capture
-from dunnock.loading import prepare
+from dunnock.loading import checked_source, prepare
 from dunnock.loading.own_defaults import assumed_defaults
 from dunnock.store import save
 from dunnock.text import open_tokenizer
@@ -80,9 +80,7 @@ def test_what_cannot_be_captured_falls_back_aloud(tmp_path, caplog, cache_folder
         assert str(error.value).startswith(notice.partition(" So it runs")[0])
     code = str(tmp_path / "model.py")
     with pytest.raises(dunnock.DunnockError, match="cannot be packed"):
-        prepare(
-            tmp_path, tokenizer="bytes", code=code, settings={}, bits=8, trust_remote_code=False
-        )
+        prepare(checked_source(tmp_path, "bytes", code), 8)
 
 
 @pytest.mark.parametrize(
@@ -171,10 +169,10 @@ def test_what_needs_code_says_so(tmp_path, monkeypatch):
 
 def test_a_pack_runs_and_refuses_what_it_cannot_apply(tmp_path):
     save_project(tmp_path)
-    given = {"code": str(tmp_path / "model.py"), "settings": None, "trust_remote_code": False}
+    source = checked_source(tmp_path / "net.pt", "bytes", tmp_path / "model.py")
     wide, narrow = tmp_path / "wide.dunnock", tmp_path / "narrow.dunnock"
-    save(wide, prepare(tmp_path / "net.pt", tokenizer="bytes", bits=None, **given))
-    save(narrow, prepare(tmp_path / "net.pt", tokenizer="bytes", bits=8, **given))
+    save(wide, prepare(source, None))
+    save(narrow, prepare(source, 8))
     np.testing.assert_array_equal(dunnock.load(wide).logits(IDS), load(tmp_path).logits(IDS))
     expected = load(tmp_path, bits=8).logits(IDS)
     for model in (dunnock.load(narrow), dunnock.load(narrow, bits=8), dunnock.load(wide, bits=8)):

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import tokenizers
+import torch
 
 import dunnock
 from dunnock.checkpoints import hub, open_checkpoint
@@ -239,3 +240,19 @@ def test_weights_beyond_float32_give_one_error_and_no_warning(tiny_copy):
     edit_tensors(tiny_copy, lambda own: own.update({UP: np.full(own[UP].shape, 1e300)}))
     with pytest.raises(dunnock.DunnockError, match="NaN or infinite"):
         dunnock.load(tiny_copy, "bytes").logits([1])
+
+
+def test_a_misspelt_setting_is_named_beside_the_missing_one(tmp_path):
+    path = save_nanogpt(tmp_path / "ckpt.pt", model_args={})
+    with pytest.raises(dunnock.DunnockError, match=r"record n_head.*'n_haed' is no name for it"):
+        dunnock.load(path, "bytes", settings={"n_haed": 3})
+
+
+def test_one_familiar_name_makes_no_hugging_face_model(tmp_path):
+    torch.save({"wte.weight": torch.ones(4, 4), "mixer.weight": torch.ones(4)}, tmp_path / "a.pt")
+    refused(r"no family that Dunnock knows.*--code", tmp_path / "a.pt")
+
+
+def test_a_folder_of_packs_names_them(tmp_path):
+    (tmp_path / "mine.dunnock").touch()
+    refused(r"Name a pack itself: .*mine\.dunnock", tmp_path)

@@ -143,7 +143,7 @@ def test_a_port_in_use(tiny_folder, capsys):
 def test_without_the_extra():
     program = "import sys; sys.modules['fastapi'] = None; from dunnock.cli.main import main; "
     done = subprocess.run([sys.executable, "-c", program + "main(['serve'])"], capture_output=True)
-    assert "pip install 'dunnock[serve]'" in done.stderr.decode()
+    assert 'pip install "dunnock[serve]"' in done.stderr.decode()
 
 
 @pytest.mark.usefixtures("smollm2_folder")

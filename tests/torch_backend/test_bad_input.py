@@ -114,7 +114,7 @@ def test_without_pytorch(tiny_folder):
     """
     first, *errors = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     assert first == "native"
-    assert ["pip install 'dunnock[torch]'" in each for each in errors] == [True] * 3
+    assert ['pip install "dunnock[torch]"' in each for each in errors] == [True] * 3
 
 
 def test_the_flags(tiny_folder, capsys):

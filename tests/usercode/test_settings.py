@@ -257,7 +257,9 @@ def test_several_classes_that_fit(hobby):
         hobby.open("model.py:GTP")
 
 
-@pytest.mark.parametrize("save", ["m", "{'model': m, 'epoch': 3}"])
+@pytest.mark.parametrize(
+    "save", ["m", "{'model': m, 'epoch': 3}", "{'loss': nn.NLLLoss(), 'net': m}"]
+)
 def test_a_module_that_was_saved_whole_keeps_its_own_head_count(hobby, save):
     hobby.make(gpt(), MAKE, save=save)
     assert hobby.matching().context == 16

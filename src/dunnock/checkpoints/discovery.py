@@ -120,6 +120,10 @@ def _nanochat_rank(path: Path) -> tuple[bool, int]:
 def newest_first(folder: Path, step: int | None = None) -> list[Path]:
     """The last save of each run, or the save of this step. There is at least one."""
     if not (runs := _runs(folder)):
+        if packs := sorted(folder.glob("*.dunnock")):
+            raise DunnockError(
+                f"{folder} holds no checkpoint. Name a pack itself: {listed(packs)}."
+            )
         raise DunnockError(
             f"{folder} holds no model: no {listed(_SUFFIXES)} checkpoint in it or up to {_DEPTH} "
             "folders below. Name the checkpoint, or a folder above it."

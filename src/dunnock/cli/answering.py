@@ -105,11 +105,15 @@ def _speed(completions: list[Completion], options: Options) -> str:
     reasons = ", ".join(dict.fromkeys(each.finish_reason for each in completions))
     drafted = sum(each.timing.drafted for each in completions)
     accepted = sum(each.timing.accepted for each in completions)
-    drafts = f"Draft: {drafted} tokens, {accepted} accepted. " if drafted or options.draft else ""
+    drafts = f"Draft: {_tokens(drafted)}, {accepted} accepted. " if drafted or options.draft else ""
     return (
-        f"Prefill: {prompt} tokens{_rate(prompt, first.timing.prefill_seconds)}. "
-        f"Decode: {new} tokens{_rate(steps, decode_seconds)}. {drafts}Ended by {reasons}."
+        f"Prefill: {_tokens(prompt)}{_rate(prompt, first.timing.prefill_seconds)}. "
+        f"Decode: {_tokens(new)}{_rate(steps, decode_seconds)}. {drafts}Ended by {reasons}."
     )
+
+
+def _tokens(count: int) -> str:
+    return f"{count} token{'s' * (count != 1)}"
 
 
 def _rate(tokens: int, seconds: float) -> str:

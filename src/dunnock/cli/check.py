@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import json
 
-from dunnock.cli.model_flags import add_model_flags, chosen_settings, chosen_source
+from dunnock.cli.model_flags import add_model_flags, described_model
 from dunnock.cli.terminal import Output
 
 _FAILED = 1
@@ -21,15 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from dunnock.tools.check import check
 
-    findings = check(
-        chosen_source(arguments),
-        tokenizer=arguments.tokenizer,
-        code=arguments.code,
-        settings=chosen_settings(arguments),
-        trust_remote_code=arguments.trust_remote_code,
-        threads=arguments.threads,
-        bits=arguments.bits,
-    )
+    findings = check(described_model(arguments), arguments.threads, arguments.bits)
     output, status = Output(), 0
     for finding in findings:
         if finding.passed is False:

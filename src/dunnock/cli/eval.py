@@ -1,7 +1,6 @@
 """Measure a model, or a folder of checkpoints: on a text, on prompts and answers, or on tasks."""
 
 import argparse
-import importlib.util
 import os
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from dunnock.cli.option_flags import add_option_flags
 from dunnock.cli.option_values import flag_of
 from dunnock.cli.row_flags import add_row_flags
 from dunnock.errors import DunnockError
+from dunnock.extras import require_extra
 from dunnock.options import FIELDS
 
 _OF_TEXTS = ("window", "stride", "specials", "kl_from")
@@ -133,8 +133,7 @@ def _hand_over(arguments: argparse.Namespace) -> int:
         raise DunnockError(f"The harness's tasks name their own data. Drop {arguments.file}.")
     if not arguments.rest:
         raise DunnockError("Give the harness's arguments after --harness, such as --tasks NAME.")
-    if importlib.util.find_spec("lm_eval") is None:
-        raise DunnockError("--harness needs lm-eval. Run `pip install 'dunnock[eval]'`.")
+    require_extra("--harness", "eval", "lm_eval")
     defaults = argparse.ArgumentParser()
     add_model_flags(defaults)
     given = {

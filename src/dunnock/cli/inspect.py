@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dunnock.cli.model_flags import add_model_flags, chosen_settings, chosen_source
+from dunnock.cli.model_flags import add_model_flags, described_model
 from dunnock.cli.terminal import Output
 
 _ORDER = (
@@ -25,13 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from dunnock.tools.inspection import inspect
 
-    facts = inspect(
-        chosen_source(arguments),
-        tokenizer=arguments.tokenizer,
-        code=arguments.code,
-        settings=chosen_settings(arguments),
-        trust_remote_code=arguments.trust_remote_code,
-    )
+    facts = inspect(described_model(arguments))
     lines = [json.dumps(facts, ensure_ascii=False)] if arguments.json else _lines(facts)
     Output().write("".join(f"{line}\n" for line in lines))
     return 0

@@ -10,7 +10,7 @@ from dunnock.errors import DunnockError, shown
 from dunnock.files import read_json
 from dunnock.model import LONGEST_CONTEXT, Model, load
 from dunnock.notices import logger
-from dunnock.tools.locate import locate
+from dunnock.tools.locate import Source, checked_source, locate
 
 
 def add_model_flags(
@@ -107,6 +107,17 @@ def chosen_settings(arguments: argparse.Namespace) -> dict[str, object]:
     file = arguments.settings
     settings = read_json(Path(os.path.expanduser(file)), by_hand=True) if file else {}
     return settings | dict(map(parse_setting, arguments.set))
+
+
+def described_model(arguments: argparse.Namespace) -> Source:
+    """For a tool that opens the model in its own way."""
+    return checked_source(
+        chosen_source(arguments),
+        arguments.tokenizer,
+        arguments.code,
+        chosen_settings(arguments),
+        arguments.trust_remote_code,
+    )
 
 
 def load_model(arguments: argparse.Namespace) -> Model:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from dunnock.cli.model_flags import add_model_flags, chosen_settings, chosen_source
+from dunnock.cli.model_flags import add_model_flags, described_model
 from dunnock.notices import logger
 
 
@@ -28,16 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from dunnock.tools.pack import pack
 
-    packed = pack(
-        chosen_source(arguments),
-        arguments.output,
-        tokenizer=arguments.tokenizer,
-        code=arguments.code,
-        settings=chosen_settings(arguments),
-        bits=arguments.bits,
-        trust_remote_code=arguments.trust_remote_code,
-        draft=arguments.draft,
-    )
+    packed = pack(described_model(arguments), arguments.output, arguments.bits, arguments.draft)
     width = f"at {packed.bits} bits" if packed.bits else "as stored"
     model = f"{packed.family}, {packed.parameters:,} parameters {width}"
     logger.info("Wrote %s (%.1f MB): %s", packed.path, packed.size / 1e6, model)

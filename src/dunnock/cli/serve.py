@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.util
 import ipaddress
 import logging
 import os
@@ -17,6 +16,7 @@ from dunnock.cli.model_words import model_words
 from dunnock.cli.option_flags import SHORT_K, add_option_flags, given_options, in_force
 from dunnock.cli.terminal import Output
 from dunnock.errors import DunnockError, shown
+from dunnock.extras import require_extra
 from dunnock.notices import logger, notice, once_for_each
 from dunnock.options import Integer, Text, checked, checked_options, resolve
 from dunnock.server import PLACES
@@ -62,8 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
-        raise DunnockError("Serving needs FastAPI and uvicorn. Run `pip install 'dunnock[serve]'`.")
+    require_extra("Serving", "serve", "fastapi", "uvicorn", "prometheus_client")
     from dunnock.server.app import create_app
     from dunnock.server.listening import address_of, listen, server_for
 

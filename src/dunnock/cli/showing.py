@@ -5,6 +5,7 @@ from typing import Any
 
 from dunnock.cli.option_flags import SHORT_K, SHOW
 from dunnock.errors import DunnockError
+from dunnock.notices import notice
 from dunnock.options import MOST_BEAMS, MOST_SAMPLES, Integer, checked, checked_options, resolve
 
 _OURS = {SHORT_K: ("-k (--top-k)", Integer(0)), SHOW: ("--show", Integer(1, MOST_SAMPLES))}
@@ -22,7 +23,10 @@ def with_k_settled(choices: Mapping[str, Any], defaults: Mapping[str, Any]) -> d
     settled = dict(choices)
     if (k := settled.pop(SHORT_K, None)) is None:
         return settled
-    if k == 0 or resolve(_options_of(choices), defaults).beams == 1:
+    options = resolve(_options_of(choices), defaults)
+    if k == 0 or options.beams == 1:
+        if k > 1 and options.temperature == 0 and defaults.get("beams", 1) > 1:
+            notice("Greedy decoding has one answer, so -k shows no more. Use beams for several.")
         return settled | {"top_k": k}
     if SHOW in choices:
         raise DunnockError("Under beams, -k means --show. Give only one of them.")

@@ -1,15 +1,15 @@
 """Train a draft head, with which the model writes the same text sooner."""
 
 import argparse
-import importlib.util
 import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dunnock.cli.model_flags import add_model_flags, chosen_settings, chosen_source
+from dunnock.cli.model_flags import add_model_flags, described_model
 from dunnock.cli.terminal import Output
 from dunnock.errors import DunnockError
+from dunnock.extras import require_extra
 from dunnock.files import read_text
 from dunnock.options import DRAFTERS, Number, checked
 
@@ -45,17 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     minutes = checked("--minutes", Number(0, _MOST_MINUTES, above_least=True), arguments.minutes)
     text = None if arguments.text is None else _text_of(arguments.text)
-    if importlib.util.find_spec("torch") is None:
-        raise DunnockError("Training needs PyTorch. Run `pip install 'dunnock[torch]'`.")
-    from dunnock.tools.draft_training.run import checked_runtime, checked_source, train_draft
+    require_extra("Training", "torch", "torch")
+    from dunnock.tools.draft_training.run import checked_runtime, train_draft
 
-    source = checked_source(
-        chosen_source(arguments),
-        arguments.tokenizer,
-        arguments.code,
-        chosen_settings(arguments),
-        arguments.trust_remote_code,
-    )
+    source = described_model(arguments)
     names = ("backend", "threads", "bits", "cache_mb", "device", "dtype")
     runtime = checked_runtime(*(getattr(arguments, name) for name in names))
     path = Path(os.path.expanduser(arguments.output))

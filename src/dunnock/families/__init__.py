@@ -64,7 +64,7 @@ def describe(checkpoint: Checkpoint, overrides: Mapping[str, object]) -> Descrip
 
 
 def _unknown(checkpoint: Checkpoint, weights: Weights) -> DunnockError:
-    if weights.first("model.embed_tokens.weight", "embed_tokens.weight", "wte.weight"):
+    if weights.first("model.embed_tokens.weight", "embed_tokens.weight", "h.0.attn.c_attn.weight"):
         return DunnockError(
             f"{checkpoint.path} has a Hugging Face model's tensors, but no config.json that gives "
             "its model_type. Save the model with save_pretrained, and name that folder. If the "

@@ -15,7 +15,7 @@ _SIZE = Integer(1, 1 << 28)
 _REQUIRED: Any = object()
 # Every project has its own names for these.
 _SYNONYMS = (
-    ("n_head", "n_heads", "num_heads", "heads", "nhead", "num_attention_heads"),
+    ("n_head", "n_heads", "num_heads", "heads", "nhead", "nheads", "num_attention_heads"),
     ("n_kv_head", "n_kv_heads", "num_key_value_heads"),
     (
         "n_embd",
@@ -75,7 +75,7 @@ class Settings:
             if default is _REQUIRED:
                 raise DunnockError(
                     f"The files of {self._path} do not record {name}. Give it with "
-                    f"--set {name}=VALUE, or in `settings`."
+                    f"--set {name}=VALUE, or in `settings`.{self._misspelt(name)}"
                 )
             value = default
         elif kind:
@@ -83,6 +83,12 @@ class Settings:
         self.used[name] = value
         self._read.update(_spellings(name))
         return value
+
+    def _misspelt(self, name: str) -> str:
+        near = (each for each in self._overrides if suggestion(each, _spellings(name)))
+        return "".join(
+            f" {shown(each)} is no name for it." for each in near if each not in self._read
+        )
 
     def _spelling(self, name: str) -> str:
         spellings = _spellings(name)

@@ -1,7 +1,6 @@
 """The steps of `load`. Whatever can be refused is refused before any matrix is packed."""
 
 import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from dunnock.loading.own_code import UncapturedError
 from dunnock.loading.packs import as_stored
 from dunnock.loading.running import speaker_and_plan
 from dunnock.loading.runtime import Runtime, checked_runtime
-from dunnock.loading.source import Source, checked_source
+from dunnock.loading.source import Source
 from dunnock.notices import notice
 from dunnock.plan import Plan
 from dunnock.store import Stored, open_head
@@ -50,21 +49,11 @@ def started(found: Found, runtime: Runtime, code: str | None = None) -> Loaded:
     return Loaded(speaker, found.identity.info, backend.name, how)
 
 
-def prepare(
-    source: object,
-    *,
-    tokenizer: object,
-    code: str | None,
-    settings: Mapping[str, object] | None,
-    bits: int | None,
-    trust_remote_code: bool,
-    draft: Path | None = None,
-) -> Stored:
+def prepare(source: Source, bits: int | None, draft: Path | None = None) -> Stored:
     """All that a pack holds: the final plan at its width, the facts and the tokenizer."""
-    wanted = checked_source(source, tokenizer, code, settings, trust_remote_code)
     runtime = checked_runtime("native", bits=bits)
     try:
-        found = find(wanted, locate_weights(wanted), runtime)
+        found = find(source, locate_weights(source), runtime)
     except UncapturedError as error:
         raise DunnockError(
             f"{error.problem} A pack holds no code, so this model cannot be packed; `dunnock run` "

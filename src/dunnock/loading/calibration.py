@@ -45,17 +45,17 @@ def at_4_bits(found: Found, runtime: Runtime, at_8_bits: _Narrower) -> tuple[Pla
 
 def _natively(runtime: Runtime) -> Runtime:
     """With a back end of its own, whose memory goes when it does."""
-    own = runtime.backend
+    own = runtime.on_cpu
     threads = own.threads if isinstance(own, NativeBackend) else runtime.threads
     native = NativeBackend(threads)
-    return dataclasses.replace(runtime, backend=native, runner=native, device=None, cache_mb=None)
+    return dataclasses.replace(runtime, on_cpu=native, runner=native, device=None, cache_mb=None)
 
 
 def _calibrated(
     found: Found, manner: Manner, runtime: Runtime, at_8_bits: _Narrower
 ) -> tuple[Plan, list[Text]]:
     """The plan, and further texts. All runs at 8 bits, which is quicker, and close enough."""
-    backend = runtime.backend
+    backend = runtime.on_cpu
     assert isinstance(found.body, Plan)
     assert isinstance(backend, NativeBackend)
     wider = at_8_bits(found.body, backend)

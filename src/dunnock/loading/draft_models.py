@@ -21,7 +21,6 @@ from dunnock.loading.source import Source
 from dunnock.notices import logger, notice
 from dunnock.options import DRAFTERS
 from dunnock.plan import Floats, Plan
-from dunnock.plan.ops import matrices_of
 from dunnock.text.spelling import spellings
 
 if TYPE_CHECKING:
@@ -58,8 +57,7 @@ def _own_copy(model: "Running") -> Found:
             f"{purpose}, and this model runs at {bits} bits, where that would gain nothing. "
             f"{advice}, or run the weights as stored."
         )
-    matrices = (each for value in plan.nested_values for each in matrices_of(value.op))
-    if not all(isinstance(each, Floats) for each in matrices):
+    if not all(isinstance(each, Floats) for each in plan.matrices):
         raise DunnockError(f"{purpose}, and these are narrower already. {advice}.")
     return narrowed(Found(identity, read_back(plan, runtime.runner)), runtime, 4)
 

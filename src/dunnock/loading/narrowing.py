@@ -27,7 +27,7 @@ def at_width(found: Found, runtime: Runtime) -> Found:
     if runtime.bits and not found.bits and isinstance(found.body, Plan):
         stored, found = found.body, narrowed(found, runtime, runtime.bits)
         if found.bits == 8 and found.identity.info.parameters <= _MOST_WEIGHTS_TO_MEASURE:
-            _say_if_8_bits_cost_much(stored, found, runtime.backend)
+            _say_if_8_bits_cost_much(stored, found, runtime.on_cpu)
     if found.bits == 4:
         _say_what_is_unusual(found)
     return found
@@ -39,7 +39,7 @@ def narrowed(found: Found, runtime: Runtime, bits: int) -> Found:
     narrower = functools.partial(_at_8_bits, context=found.identity.info.context)
     with memory_explained(found, "Free some"):
         if bits == 8:
-            plan, mean_kl = narrower(found.body, runtime.backend), None
+            plan, mean_kl = narrower(found.body, runtime.on_cpu), None
         else:
             from dunnock.loading.calibration import at_4_bits
 

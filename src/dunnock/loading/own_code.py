@@ -51,7 +51,7 @@ def _find(source: Source, checkpoint: Checkpoint | None, runtime: Runtime) -> Fo
 
     from dunnock.loading.capturing import Failed, captured_and_verified
 
-    outcome = captured_and_verified(own.caller, own.given_context, runtime.backend)
+    outcome = captured_and_verified(own.caller, own.given_context, runtime.on_cpu)
     if not isinstance(outcome, Failed):
         found = own.captured(outcome)
         if cache:

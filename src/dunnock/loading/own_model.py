@@ -1,7 +1,6 @@
 """A user's module with its tokenizer, and what is known of it. PyTorch is imported to build it."""
 
 import dataclasses
-import importlib.util
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from dunnock.checkpoints import Checkpoint
 from dunnock.errors import DunnockError, shown
+from dunnock.extras import require_extra
 from dunnock.families.huggingface import generation_defaults
 from dunnock.families.settings import LONGEST_CONTEXT, Settings
 from dunnock.loading.identity import Found, Identity, start_token, with_tokenizers_marks
@@ -113,10 +113,7 @@ def _require_libraries(source: Source, checkpoint: Checkpoint | None) -> None:
     if checkpoint and source.code is None:
         libraries.append("transformers")
         cause = f"A Hugging Face model of type {shown(checkpoint.settings['model_type'])}"
-    if missing := [name for name in libraries if importlib.util.find_spec(name) is None]:
-        raise DunnockError(
-            f"{cause} needs {' and '.join(missing)}. Run `pip install 'dunnock[torch]'`."
-        )
+    require_extra(cause, "torch", *libraries)
 
 
 def _place(source: Source, checkpoint: Checkpoint | None) -> Path | None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from dunnock.backends.protocol import PlanBackend
 from dunnock.errors import DunnockError, shown
+from dunnock.extras import require_extra
 from dunnock.notices import notice
 from dunnock.options import Choice, Integer, Number, checked
 
@@ -26,7 +27,7 @@ class Runtime:
     """What the user says of how a model is to run."""
 
     choice: str  # of back end
-    backend: PlanBackend  # on the CPU in float32, as verifying and calibrating a plan must be
+    on_cpu: PlanBackend  # in float32, as verifying and calibrating a plan must be
     runner: PlanBackend  # of the finished plan; the same, unless there is a device
     device: "Device | None"  # where PyTorch runs the plan or the module, if that was asked for
     threads: int | None
@@ -112,9 +113,8 @@ def _device_for(choice: str, name: str, dtype: str, threads: int | None) -> "Dev
         raise DunnockError(
             f"The {choice} back end runs only on the CPU, not on {name}. Drop one of the two."
         )
-    if importlib.util.find_spec("torch") is None:
-        cause = f"The {choice} back end" if name == "cpu" else f"The device {name}"
-        raise DunnockError(f"{cause} needs PyTorch. Run `pip install 'dunnock[torch]'`.")
+    feature = f"The {choice} back end" if name == "cpu" else f"The device {name}"
+    require_extra(feature, "torch", "torch")
     from dunnock.backends.torch import open_device
 
     opened = open_device(name, dtype, threads)

@@ -25,7 +25,11 @@ class Source:
 
 
 def checked_source(
-    model: object, tokenizer: object, code: object, settings: object, trust_remote_code: object
+    model: object,
+    tokenizer: object = None,
+    code: object = None,
+    settings: object = None,
+    trust_remote_code: object = False,
 ) -> Source:
     settings = {} if settings is None else settings
     if not isinstance(settings, Mapping) or not all(isinstance(name, str) for name in settings):

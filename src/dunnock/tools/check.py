@@ -1,13 +1,12 @@
 """What the author of a model wants to know of it. No capture is taken from the cache."""
 
 import dataclasses
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dunnock.errors import DunnockError
-from dunnock.loading import checked_runtime, checked_source
+from dunnock.loading import Source, checked_runtime
 from dunnock.loading.assembly import started
 from dunnock.loading.finding import find, locate_weights, needs_code
 from dunnock.loading.identity import Found
@@ -22,18 +21,8 @@ if TYPE_CHECKING:
     from dunnock.loading.capturing import Failed, Verified
 
 
-def check(
-    model: str | os.PathLike[str],
-    *,
-    tokenizer: object,
-    code: str | None,
-    settings: Mapping[str, object],
-    trust_remote_code: bool,
-    threads: int | None,
-    bits: int | None = None,
-) -> Iterator[Finding]:
+def check(source: Source, threads: int | None, bits: int | None) -> Iterator[Finding]:
     """Each finding as soon as it is known. `bits` is the width to measure, by default 8."""
-    source = checked_source(model, tokenizer, code, settings, trust_remote_code)
     runtime = checked_runtime("native", threads, bits)
     if bits == 0:
         raise DunnockError(
@@ -62,7 +51,7 @@ def _of_code(own: OwnModel, runtime: Runtime) -> Iterator[Finding]:
 
     step = _step(own.caller)
     own = own.without_faulty_step()
-    outcome = captured_and_verified(own.caller, own.given_context, runtime.backend)
+    outcome = captured_and_verified(own.caller, own.given_context, runtime.on_cpu)
     as_it_is = own.as_it_is(leaks=isinstance(outcome, Failed) and outcome.leak)
     found = as_it_is if isinstance(outcome, Failed) else own.captured(outcome)
     for assumption in found.identity.info.assumptions:

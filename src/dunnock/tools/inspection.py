@@ -1,7 +1,6 @@
 """What a checkpoint is, as far as can be told without running it, or code that is not named."""
 
 import dataclasses
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from dunnock.checkpoints.training import NoWeightsError
 from dunnock.dtypes import name_of
 from dunnock.errors import DunnockError, shown
 from dunnock.families import UnknownFamilyError, describe
-from dunnock.loading import checked_runtime, checked_source
+from dunnock.loading import Source, checked_runtime
 from dunnock.loading.finding import find, locate_weights, needs_code
 from dunnock.loading.identity import Found, Identity, identify
 from dunnock.plan import Plan
@@ -35,16 +34,8 @@ _THROUGH_TRANSFORMERS = (
 )
 
 
-def inspect(
-    model: str | os.PathLike[str],
-    *,
-    tokenizer: object,
-    code: str | None,
-    settings: Mapping[str, object],
-    trust_remote_code: bool,
-) -> dict[str, Any]:
+def inspect(source: Source) -> dict[str, Any]:
     """Plain data. `problem` says what keeps the model from running, if anything does."""
-    source = checked_source(model, tokenizer, code, settings, trust_remote_code)
     try:
         checkpoint = locate_weights(source)
     except NoWeightsError as error:
@@ -53,8 +44,8 @@ def inspect(
         return _of_found(find(source, checkpoint, checked_runtime("auto")))
     try:
         if not needs_code(source, checkpoint):
-            return _of_family(checkpoint, tokenizer, settings)
-        if code is None and not trust_remote_code:
+            return _of_family(checkpoint, source)
+        if source.code is None and not source.trust_remote_code:
             return _as_stored(checkpoint) | {"note": _THROUGH_TRANSFORMERS}
         return _of_found(find(source, checkpoint, checked_runtime("auto")))
     except DunnockError as error:
@@ -62,13 +53,11 @@ def inspect(
         return _as_stored(checkpoint) | {"problem": _UNKNOWN if is_unknown else str(error)}
 
 
-def _of_family(
-    checkpoint: Checkpoint, tokenizer: object, settings: Mapping[str, object]
-) -> dict[str, Any]:
-    description = describe(checkpoint, settings)
+def _of_family(checkpoint: Checkpoint, source: Source) -> dict[str, Any]:
+    description = describe(checkpoint, source.settings)
     parts = {"parts": _by_part(description.sizes)}
     try:
-        return _of_identity(identify(checkpoint, description, tokenizer)) | parts
+        return _of_identity(identify(checkpoint, description, source.tokenizer)) | parts
     except DunnockError as error:
         facts = {"family": description.family, "settings": dict(description.settings)}
         return _as_stored(checkpoint) | facts | parts | {"problem": str(error)}

@@ -5,6 +5,9 @@ from pathlib import Path
 
 from dunnock.checkpoints.discovery import nanochat_base, nanochat_run, newest_first
 from dunnock.errors import DunnockError
+from dunnock.loading import Source, checked_source
+
+__all__ = ["Source", "checked_source", "locate"]
 
 
 def locate(named: str | None, stage: str | None, tag: str | None, step: int | None) -> str | Path:

@@ -1,12 +1,11 @@
 """One file that runs anywhere, with no PyTorch and no user code."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from dunnock.errors import DunnockError
-from dunnock.loading import prepare
+from dunnock.loading import Source, prepare
 from dunnock.store import is_stored, open_head, open_stored, save
 
 
@@ -18,36 +17,18 @@ class Packed(NamedTuple):
     bits: int  # 0 for the weights as stored
 
 
-def pack(
-    source: str | Path,
-    output: str,
-    *,
-    tokenizer: object,
-    code: str | None,
-    settings: Mapping[str, object],
-    bits: int | None,
-    trust_remote_code: bool,
-    draft: str | None = None,
-) -> Packed:
+def pack(source: Source, output: str, bits: int | None, draft: str | None = None) -> Packed:
     path = Path(os.path.expanduser(output))
     _check_output(path, source)
-    stored = prepare(
-        source,
-        tokenizer=tokenizer,
-        code=code,
-        settings=settings,
-        bits=bits,
-        trust_remote_code=trust_remote_code,
-        draft=None if draft is None else Path(os.path.expanduser(draft)),
-    )
+    stored = prepare(source, bits, None if draft is None else Path(os.path.expanduser(draft)))
     _check_output(path, source)  # again, as a capture takes a while
     save(os.path.realpath(path), stored)  # a link stays a link
     facts = open_stored(path).facts  # a fault shows here, not on someone else's machine
     return Packed(path, path.stat().st_size, facts["family"], facts["parameters"], facts["bits"])
 
 
-def _check_output(path: Path, source: str | Path) -> None:
-    source = os.path.expanduser(source)
+def _check_output(path: Path, source: Source) -> None:
+    model = os.path.expanduser(source.model)
     if os.path.isdir(path):
         raise DunnockError(f"{path} is a folder. Name a file, such as -o {path / 'model.dunnock'}.")
     if os.path.lexists(path):
@@ -55,7 +36,7 @@ def _check_output(path: Path, source: str | Path) -> None:
             raise DunnockError(
                 f"{path} exists and is not a pack, so it is left alone. Name another file with -o."
             )
-        if os.path.exists(source) and os.path.samefile(path, source):
+        if os.path.exists(model) and os.path.samefile(path, model):
             raise DunnockError(f"{path} is the model itself. Name another file with -o.")
     folder = os.path.dirname(os.path.realpath(path))
     if not os.path.isdir(folder):

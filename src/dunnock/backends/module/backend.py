@@ -41,7 +41,6 @@ class ModuleBackend:
     ) -> None:
         self._caller, self._model = caller, caller.model
         self._context, self._leaks, self.device = context, leaks, device
-        self._device = device  # only for `tools.batch.identity`, which can read `device` instead
         self._has_told_of_repeating = False
         way = "by its own steps" if self._model.stepper else "with no cache"
         self.description = f"PyTorch, {way}, {caller.threads} thread{'s' * (caller.threads > 1)}"

@@ -1,7 +1,6 @@
 """Joining a Ray cluster, or starting one that stays on this machine's loopback."""
 
 import contextlib
-import importlib.util
 import logging
 import os
 import re
@@ -13,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dunnock.errors import DunnockError, shown
+from dunnock.extras import require_extra
 
 LOCAL = "local"
 _ADDRESS = re.compile(r"local|auto|[^\s/]+:[0-9]{1,5}")
@@ -32,8 +32,7 @@ _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def check_address(address: str) -> None:
-    if importlib.util.find_spec("ray") is None or importlib.util.find_spec("pyarrow") is None:
-        raise DunnockError("--ray needs Ray Data. Run `pip install 'dunnock[ray]'`.")
+    require_extra("--ray", "ray", "ray", "pyarrow")
     if "://" in address:
         raise DunnockError(
             f"Ray Data cannot run through {shown(address)}. Run the command on one of the "

@@ -80,7 +80,7 @@ def identity_of(asking: Asking, input_digest: str) -> Identity:
 def device_of(model: Model) -> "Device | None":
     """Where PyTorch was asked to run it."""
     backend = model._speaker.scheduler.backend
-    return getattr(backend, "_device" if model.backend == "module" else "device", None)
+    return getattr(backend, "device", None)
 
 
 def _digest(data: object) -> str:

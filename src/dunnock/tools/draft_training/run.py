@@ -12,7 +12,7 @@ import torch
 
 from dunnock.decoding.speaker import Speaker
 from dunnock.errors import DunnockError
-from dunnock.loading import checked_runtime, checked_source
+from dunnock.loading import checked_runtime
 from dunnock.loading.assembly import started
 from dunnock.loading.draft_heads import check_has_features
 from dunnock.loading.finding import find, locate_weights
@@ -30,7 +30,7 @@ from dunnock.tools.draft_training import exporting, measuring, phases, workshop
 from dunnock.tools.draft_training.learning import Acceptance, Learner
 from dunnock.tools.draft_training.scripts import Scripts
 
-__all__ = ["Trained", "checked_runtime", "checked_source", "train_draft", "trained"]
+__all__ = ["Trained", "checked_runtime", "train_draft", "trained"]
 
 _WRITING_SHARE = 1 / 3
 _MEASURING_SHARE, _MOST_MEASURING_SECONDS = 0.1, 30

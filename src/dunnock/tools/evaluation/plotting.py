@@ -1,6 +1,5 @@
 """A figure of each checkpoint, drawn over the course of training."""
 
-import importlib.util
 import math
 import os
 from collections import defaultdict
@@ -9,6 +8,7 @@ from string import digits
 from typing import TYPE_CHECKING
 
 from dunnock.errors import DunnockError, listed
+from dunnock.extras import require_extra
 from dunnock.notices import notice
 from dunnock.text.streams import shared_length
 from dunnock.tools.evaluation.saves import Stage, counts_by_epoch
@@ -27,8 +27,7 @@ def check_plot(path: Path) -> None:
         raise DunnockError(f"--plot takes a file that ends in {listed(_SUFFIXES)}, not {path}.")
     if not os.path.isdir(path.parent) or os.path.isdir(path):
         raise DunnockError(f"Cannot write {path}. Name a file in a folder that exists.")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise DunnockError("--plot needs matplotlib. Run `pip install 'dunnock[eval]'`.")
+    require_extra("--plot", "eval", "matplotlib")
 
 
 def save_plot(path: Path, figures: dict[Stage, float], title: str, measure: str) -> None:

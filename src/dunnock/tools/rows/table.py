@@ -4,7 +4,6 @@ import base64
 import dataclasses
 import datetime
 import enum
-import importlib.util
 import json
 import math
 import unicodedata
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dunnock.errors import DunnockError, listed, shown, suggestion
+from dunnock.extras import require_extra
 
 
 class Format(enum.Enum):
@@ -44,8 +44,8 @@ def format_of(path: Path) -> Format:
             f"{path} ends in {shown(path.suffix)}, which is no format of rows that Dunnock knows. "
             "Use .txt, .jsonl, .csv, .tsv or .parquet, not compressed."
         )
-    if found is Format.PARQUET and importlib.util.find_spec("pyarrow") is None:
-        raise DunnockError(f"{path} needs pyarrow. Run `pip install 'dunnock[data]'`.")
+    if found is Format.PARQUET:
+        require_extra(str(path), "data", "pyarrow")
     return found
 
 

@@ -9,6 +9,7 @@ import torch
 
 from dunnock.checkpoints import hub, open_checkpoint
 from dunnock.errors import DunnockError, shown, suggestion
+from dunnock.extras import require_extra
 from dunnock.usercode.building.built import Built
 from dunnock.usercode.building.weights import in_float32
 from dunnock.usercode.guard import user_code
@@ -42,12 +43,9 @@ def from_transformers(
             "defines it, with --code model.py."
         )
     kind = shown(recorded.get("model_type"))
-    try:
-        import transformers
-    except ImportError:
-        raise DunnockError(
-            f"A model of type {kind} runs through transformers. Run `pip install 'dunnock[torch]'`."
-        ) from None
+    require_extra(f"A model of type {kind}", "torch", "transformers")
+    import transformers
+
     brings_code = "AutoModelForCausalLM" in (recorded.get("auto_map") or {})
     is_known = recorded.get("model_type") in transformers.CONFIG_MAPPING
     if not is_known and not (brings_code and trust_remote_code):

@@ -35,7 +35,8 @@ def unpickle(checkpoint: Checkpoint, project: Project) -> torch.nn.Module | None
     except Exception:  # PyTorch's restricted reader refuses in many ways
         return None
     entries = [content.get("model"), *content.values()] if isinstance(content, dict) else [content]
-    return next((each for each in entries if isinstance(each, torch.nn.Module)), None)
+    modules = (each for each in entries if isinstance(each, torch.nn.Module))
+    return next((each for each in modules if type(each).__name__ == name), None)  # and no loss
 
 
 def _resolved(full_name: str, project: Project) -> object:
