@@ -8,12 +8,15 @@
 
 namespace dunnock {
 
-constexpr int kLineFloats = 16;  // in a cache line
+constexpr size_t kLineBytes = 64;  // of a cache line
+constexpr int kLineFloats = kLineBytes / sizeof(float);
 
 // The bytes need not all exist.
 inline void prefetch_bytes(const void* start, size_t count) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(start);
-  for (size_t i = 0; i < count; i += 64) __builtin_prefetch(reinterpret_cast<void*>(address + i));
+  for (size_t i = 0; i < count; i += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<void*>(address + i));
+  }
 }
 
 using Block = std::shared_ptr<char>;

@@ -6,6 +6,8 @@
 
 #include <chrono>
 #include <thread>
+#include <tuple>
+#include <vector>
 
 #include "kernels/kernels.h"
 
@@ -15,6 +17,15 @@ namespace nb = nanobind;
 
 template <class Element, size_t kAxes>
 using InputArray = nb::ndarray<const Element, nb::ndim<kAxes>, nb::c_contig, nb::device::cpu>;
+
+template <class Struct, class Tuple>
+std::vector<Struct> as_structs(const std::vector<Tuple>& tuples) {
+  std::vector<Struct> structs;
+  for (const Tuple& tuple : tuples) {
+    structs.push_back(std::apply([](auto... fields) { return Struct{fields...}; }, tuple));
+  }
+  return structs;
+}
 
 // Releases the GIL. If Python has begun to exit by the time it is wanted back, as it may for a
 // daemon thread, Python ends the thread by unwinding it, which C++ would turn into an abort. Such

@@ -24,15 +24,6 @@ using OptionalSlot = std::optional<Slot>;
 using Code = std::vector<std::tuple<Function, std::array<int, 3>>>;
 using ShapedSlots = std::vector<std::tuple<Slot, int, int, int>>;
 
-template <class Struct, class Tuple>
-std::vector<Struct> as_structs(const std::vector<Tuple>& tuples) {
-  std::vector<Struct> structs;
-  for (const Tuple& tuple : tuples) {
-    structs.push_back(std::apply([](auto... fields) { return Struct{fields...}; }, tuple));
-  }
-  return structs;
-}
-
 void bind_enums(nb::module_& module) {
   nb::enum_<Source>(module, "Source")
       .value("token", Source::token)

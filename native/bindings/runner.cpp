@@ -108,11 +108,7 @@ void bind_runner(nb::module_& module) {
   nb::class_<Layout>(module, "Layout")
       .def("__init__", [](Layout* self, const std::vector<std::tuple<int, int, int, bool>>& tuples,
                           const std::vector<int>& states) {
-        std::vector<Channel> channels;
-        for (const auto& [heads, keys, values, halves] : tuples) {
-          channels.push_back({heads, keys, values, halves});
-        }
-        new (self) Layout(std::move(channels), states);
+        new (self) Layout(as_structs<Channel>(tuples), states);
       });
 
   nb::class_<Cache>(module, "Cache").def(nb::init<Layout, int, int>());

@@ -12,8 +12,6 @@ namespace dunnock {
 
 namespace {
 
-constexpr size_t kLine = 64;
-
 // The quickest of several trials, as whatever else the machine does can only slow one down.
 template <class Task>
 double least_seconds(Pool& pool, int trials, int tasks, const Task& task) {
@@ -29,10 +27,10 @@ double least_seconds(Pool& pool, int trials, int tasks, const Task& task) {
 
 // One byte of each line brings in all of it, so this needs no vector instruction.
 void touch_lines(const char* data, size_t bytes, int streams) {
-  constexpr size_t kAhead = 8 * kLine;
+  constexpr size_t kAhead = 8 * kLineBytes;
   // An odd number of lines apart, so that the streams fall in different cache sets.
-  const size_t length = ((bytes / streams / kLine - 1) | 1) * kLine;
-  for (size_t offset = 0; offset < length; offset += kLine) {
+  const size_t length = ((bytes / streams / kLineBytes - 1) | 1) * kLineBytes;
+  for (size_t offset = 0; offset < length; offset += kLineBytes) {
     for (int stream = 0; stream < streams; ++stream) {
       const volatile char* line = data + stream * length + offset;
       __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(line) + kAhead));

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <tuple>
 
+#include "mix.h"
 #include "require.h"
 
 namespace dunnock {
@@ -48,14 +49,6 @@ std::vector<Run> runs_of(const std::vector<int>& indices) {
     }
   }
   return runs;
-}
-
-// The output function of the SplitMix64 generator.
-uint64_t mix(uint64_t state, uint64_t value) {
-  uint64_t bits = state + (value + 1) * 0x9e3779b97f4a7c15;
-  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-  return bits ^ bits >> 31;
 }
 
 }  // namespace

@@ -72,7 +72,7 @@ class Repeats:
         """Tokens, and the length of the longest ending that each has followed."""
 
 class Candidates:
-    """The tokens still in the running at one step. `native/candidates.h` says more."""
+    """The tokens still in the running at one step. `native/candidates/` says more."""
 
     def __init__(self, isa: Isa, vocabulary: int, temperature: float, /) -> None: ...
     def reset(self, logits: Output | NDArray[np.float32], row: int, /) -> bool:
