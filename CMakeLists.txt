@@ -1,10 +1,22 @@
 cmake_minimum_required(VERSION 3.18...3.31)
+
+# The kernels use vector extensions, which Microsoft's compiler lacks. GCC for Windows has them, but
+# misaligns them on the stack.
+set(windows_advice "On Windows, Dunnock is built with Clang. In the Visual Studio Installer, add \
+\"Desktop development with C++\", and within it \"C++ Clang tools for Windows\".")
+if(CMAKE_GENERATOR MATCHES "^Visual Studio" AND NOT CMAKE_GENERATOR_TOOLSET)
+  message(NOTICE "${windows_advice}") # without them, `project` fails before it can be explained
+  set(CMAKE_GENERATOR_TOOLSET ClangCL CACHE INTERNAL "")
+endif()
+
 project(dunnock LANGUAGES CXX)
 
 option(DUNNOCK_EMULATE "Also build the x86 kernels over SIMDe, if it is installed, for tests" OFF)
 option(DUNNOCK_WERROR "Treat compiler warnings as errors" OFF)
 
-if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+if(WIN32 AND NOT CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  message(FATAL_ERROR "${windows_advice} Then set the environment variable CXX to clang-cl.")
+elseif(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "Dunnock's kernels use vector extensions: build with GCC or Clang.")
 endif()
 
@@ -12,17 +24,31 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreaded) # static, as Python comes with no C++ runtime
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+# clang-cl takes GCC's flags only behind a prefix. Without it, -Wall would mean every warning.
+function(add_flags target scope)
+  if(MSVC)
+    list(TRANSFORM ARGN PREPEND /clang:)
+  endif()
+  target_compile_options(${target} ${scope} ${ARGN})
+endfunction()
+
 # Results are bit-identical only while the compiler fuses and regroups nothing by itself.
 add_library(dunnock_options INTERFACE)
 target_include_directories(dunnock_options INTERFACE native)
-target_compile_options(dunnock_options INTERFACE
-  -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra
-  $<$<BOOL:${DUNNOCK_WERROR}>:-Werror>)
+add_flags(dunnock_options INTERFACE
+  -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
+if(DUNNOCK_WERROR)
+  add_flags(dunnock_options INTERFACE -Werror)
+endif()
+if(WIN32)
+  target_compile_definitions(dunnock_options INTERFACE NOMINMAX WIN32_LEAN_AND_MEAN)
+endif()
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/bindings/module.cpp
@@ -63,7 +89,7 @@ function(add_kernels name header)
   target_link_libraries(${namespace} PRIVATE dunnock_options)
   target_compile_definitions(${namespace} PRIVATE
     DUNNOCK_ISA=${namespace} DUNNOCK_ISA_NAME="${name}" DUNNOCK_ISA_HEADER="simd/${header}")
-  target_compile_options(${namespace} PRIVATE ${ARGN})
+  add_flags(${namespace} PRIVATE ${ARGN})
   target_link_libraries(_native PRIVATE ${namespace})
 endfunction()
 
@@ -81,8 +107,9 @@ endif()
 
 check_cxx_symbol_exists(__aarch64__ "" DUNNOCK_ARM)
 if(DUNNOCK_ARM)
+  add_kernels(neon neon.h -march=armv8.2-a+dotprod)
   # GCC's first scheduling pass hoists a tile's loads, and then spills its sums to make room.
-  add_kernels(neon neon.h -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  target_compile_options(neon PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   target_compile_definitions(_native PRIVATE DUNNOCK_ARM)
 endif()
 

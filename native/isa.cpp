@@ -24,17 +24,37 @@ namespace avx512_emulated { extern const Kernels kKernels; }
 namespace {
 
 #ifdef DUNNOCK_X86
-// `__builtin_cpu_supports` also checks that the operating system saves the wider registers.
+// `__builtin_cpu_supports` would need a runtime library that Clang does not link on Windows.
+struct Cpuid {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;  // they stay so if the CPU has no such leaf
+  explicit Cpuid(unsigned leaf) { __get_cpuid_count(leaf, 0, &eax, &ebx, &ecx, &edx); }
+};
+
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// The registers that the operating system saves. Only a CPU with OSXSAVE can be asked.
+unsigned saved_registers() {
+  unsigned low, high;
+  __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+
 bool has_avx2() {
-  unsigned eax, ebx, ecx, edx;
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  constexpr unsigned kXmmAndYmm = 0x06;
+  return has_all(Cpuid(1).ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) &&
+         has_all(Cpuid(7).ebx, bit_AVX2) && has_all(saved_registers(), kXmmAndYmm);
 }
 
 bool has_avx512() {
-  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-         __builtin_cpu_supports("avx512vnni");
+#ifdef __APPLE__
+  constexpr unsigned kMasksAndZmm = 0;  // macOS saves them from a thread's first use of them
+#else
+  constexpr unsigned kMasksAndZmm = 0xe0;
+#endif
+  const Cpuid features(7);
+  return has_avx2() && has_all(saved_registers(), kMasksAndZmm) &&
+         has_all(features.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
+         has_all(features.ecx, bit_AVX512VNNI);
 }
 #endif
 

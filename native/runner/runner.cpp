@@ -1,13 +1,14 @@
 #include "runner/runner.h"
 
-#include <unistd.h>
-
-#include <new>
 #include <numbers>
 #include <utility>
 
 #include "require.h"
 #include "runner/limits.h"
+
+#ifndef _WIN32
+#include <unistd.h>
+#endif
 
 namespace dunnock {
 
@@ -15,12 +16,19 @@ namespace {
 
 constexpr int kMostThreads = 1024;
 
+int this_process() {
+#ifdef _WIN32
+  return 0;  // it has no fork
+#else
+  return getpid();
+#endif
+}
+
 Output new_output(size_t rows, int width) {
   // Whole panels, so that a linear can write straight into it, and then an odd number of cache
   // lines, so that the rows of a tile fall in different cache sets.
-  const size_t stride = round_up(width, kWidestPanel) + 16;
-  void* data = std::aligned_alloc(64, std::max<size_t>(rows, 1) * stride * sizeof(float));
-  if (!data) throw std::bad_alloc();
+  const size_t stride = round_up(width, kWidestPanel) + kLineFloats;
+  void* data = ::operator new(rows * stride * sizeof(float), Output::kAlignment);
   return {std::unique_ptr<float, Output::Free>(static_cast<float*>(data)), rows, size_t(width),
           stride};
 }
@@ -43,14 +51,14 @@ Runner::~Runner() { disown_inherited_pool(); }
 
 // A forked child has the parent's pool but none of its threads, so it can neither use nor stop it.
 void Runner::disown_inherited_pool() {
-  if (pool_ && pool_process_ != getpid()) (void)pool_.release();
+  if (pool_ && pool_process_ != this_process()) (void)pool_.release();
 }
 
 Pool& Runner::pool() {
   disown_inherited_pool();
   if (!pool_) {
     pool_ = std::make_unique<Pool>(static_cast<int>(scratch_.size()));
-    pool_process_ = getpid();
+    pool_process_ = this_process();
   }
   return *pool_;
 }

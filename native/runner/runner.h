@@ -1,11 +1,9 @@
 // Runs programs. It owns what they share: the threads, the working space and the weights' arena.
 #pragma once
 
-#include <sys/types.h>
-
-#include <cstdlib>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <vector>
 
 #include "runner/program.h"
@@ -13,8 +11,9 @@
 namespace dunnock {
 
 struct Output {
+  static constexpr std::align_val_t kAlignment{kLineBytes};
   struct Free {
-    void operator()(void* data) const { std::free(data); }
+    void operator()(void* data) const { ::operator delete(data, kAlignment); }
   };
   std::unique_ptr<float, Free> data;
   size_t rows, width, stride;
@@ -52,7 +51,7 @@ class Runner {
   std::vector<Workspace> scratch_;  // one per thread
   std::unique_ptr<Pool> pool_;
   std::unique_ptr<Profile> profile_;
-  pid_t pool_process_ = 0;
+  int pool_process_ = 0;
 };
 
 }  // namespace dunnock

@@ -9,8 +9,8 @@
 
 #define DUNNOCK_INLINE inline __attribute__((always_inline))
 #define DUNNOCK_INLINE_LAMBDA __attribute__((always_inline))
-#ifdef DUNNOCK_EMULATED
-#define DUNNOCK_UNROLL  // unrolled, SIMDe takes minutes to compile
+#if defined(DUNNOCK_EMULATED) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define DUNNOCK_UNROLL  // unrolled, such code takes minutes to compile
 #else
 #define DUNNOCK_UNROLL _Pragma("GCC unroll 32")
 #endif

@@ -1,16 +1,20 @@
 """The number of threads, and the pool's behaviour when idle, oversubscribed and forked."""
 
 import os
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import dunnock
-from dunnock import plan
+from dunnock import _native, plan
 from dunnock.backends.native import NativeBackend, cores
+from support.needs import ON_ARM
 from support.plans import fed, run
 
 V1 = "sys/fs/cgroup/cpu/cpu.cfs_{}_us"
@@ -18,6 +22,7 @@ SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 NESTED = {"proc/self/cgroup": "0::/pods/job\n", "sys/fs/cgroup/pods/job/cpu.max": "max 100000"}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such files")
 @pytest.mark.parametrize(
     ("cpus", "files", "threads"),
     [
@@ -39,8 +44,12 @@ def test_default_threads(tmp_path, monkeypatch, cpus, files, threads):
         (tmp_path / name).write_text(content)
     monkeypatch.setattr(cores, "_ROOT", tmp_path)
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)), raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)))
     assert NativeBackend().threads == threads
+
+
+def test_the_system_says_how_many_cores_it_has():
+    assert 1 <= cores._physical_cores() <= psutil.cpu_count(logical=False)
 
 
 def test_more_threads_than_can_run_are_cut_back_aloud(monkeypatch, caplog):
@@ -93,6 +102,7 @@ def test_idle_workers_sleep_and_end_with_their_back_end():
     assert eventually([])
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_can_use_and_drop_the_model(tiny_folder):
     script = f"""if True:
         import os, sys, dunnock
@@ -105,6 +115,16 @@ def test_a_forked_child_can_use_and_drop_the_model(tiny_folder):
         sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     assert subprocess.run([sys.executable, "-c", script], timeout=60, check=False).returncode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux" or ON_ARM, reason="reads x86 flags from /proc")
+def test_the_instruction_sets_are_those_that_linux_sees():
+    flags = set(re.search("^flags.*", Path("/proc/cpuinfo").read_text(), re.M)[0].split())
+    avx2 = {"avx2", "fma", "f16c"}
+    avx512 = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
+    needs = {"avx512": avx512, "avx2": avx2, "generic": set()}
+    found = [name for name in _native.instruction_sets() if "emulated" not in name]
+    assert found == [name for name, needed in needs.items() if needed <= flags]
 
 
 def test_an_unusable_instruction_set_is_refused(tiny_folder, monkeypatch):
