@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 import dunnock
@@ -49,6 +48,8 @@ def test_default_threads(tmp_path, monkeypatch, cpus, files, threads):
 
 
 def test_the_system_says_how_many_cores_it_has():
+    import psutil  # which the emulated Arm run does without
+
     assert 1 <= cores._physical_cores() <= psutil.cpu_count(logical=False)
 
 
