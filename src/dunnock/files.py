@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from dunnock.errors import DunnockError, shown
 
+_MOST_MB = 256
 _PIECE_BYTES = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -30,16 +32,20 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
         )
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, most_mb: int = _MOST_MB) -> bytes:
     with opened(path) as file:
+        if os.fstat(file.fileno()).st_size > most_mb << 20:
+            raise DunnockError(
+                f"{path} is over {most_mb:,} MB, the limit for such a file. Name a smaller one."
+            )
         content = file.read()
     refuse_lfs_pointer(path, content)
     return content
 
 
-def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
+def read_text(path: Path, encoding: str = "utf-8-sig", most_mb: int = _MOST_MB) -> str:
     try:
-        return read_bytes(path).decode(encoding)
+        return read_bytes(path, most_mb).decode(encoding)
     except UnicodeDecodeError as error:
         raise DunnockError(
             f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."

@@ -37,3 +37,11 @@ def test_a_mark_crlf_and_an_odd_path_change_nothing(run, flag):
 
 def test_a_setting_that_is_there_twice_is_refused(run):
     assert "'context' twice" in run("--settings", "twice", b'{"context": 8, "context": 9}')
+
+
+@pytest.mark.parametrize("flag", [*FILES, "--tokenizer"])
+def test_a_huge_file_is_refused_unread(tiny_folder, tmp_path, capsys, flag):
+    with (path := tmp_path / "huge.json").open("wb") as file:
+        file.truncate(257 << 20)  # which takes no room on the disk
+    assert main(["run", str(tiny_folder), "-p", "Hi", flag, str(path)]) == 2
+    assert "over 256 MB" in capsys.readouterr().err

@@ -67,3 +67,14 @@ def test_numpy_values_huge_limits_and_empty_input_are_fine(tiny):
     assert (other.tokens, other.logprobs) == (plain.tokens, plain.logprobs)
     assert tiny.batch([]) == []
     assert tiny.logits([]).shape == (0, 256)
+
+
+def test_a_prompt_past_the_limit_is_refused(tiny):
+    half = "a" * (2**23 + 1)
+    for call, prompt in (
+        (tiny.generate, 2 * half),
+        (tiny.score, 2 * half),
+        (tiny.chat, 2 * [{"role": "user", "content": half}]),
+    ):
+        with pytest.raises(dunnock.DunnockError, match="the limit is 16,777,216"):
+            call(prompt)

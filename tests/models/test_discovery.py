@@ -195,3 +195,23 @@ def test_a_pickled_tiktoken_encoding(tmp_path):
         model = dunnock.load(folder, named)
         expected = [259, *library.encode_ordinary("Question: abab é <|bos|>\nAnswer:")]
         assert model.generate("abab é <|bos|>", max_tokens=1).prompt_tokens == expected
+
+
+@pytest.mark.parametrize("name", ["model-wizard-of-oz.pt", "model-3-of-10.pt"])
+def test_a_checkpoint_that_is_named_like_a_shard_is_itself(tmp_path, name):
+    path = save_nanogpt(tmp_path / name)
+    assert dunnock.load(tmp_path, "bytes").info.file == str(path)
+    save_nanogpt(tmp_path / "newer.pt")
+    assert dunnock.load(path, "bytes").info.file == str(path)
+
+
+def test_a_stray_shard_never_runs_its_neighbour(tmp_path):
+    save_nanogpt(tmp_path / "other.pt")
+    with pytest.raises(dunnock.DunnockError, match="no index beside it"):
+        dunnock.load(save_nanogpt(tmp_path / "pytorch_model-00001-of-00002.bin"), "bytes")
+
+
+def test_training_data_that_pytorch_saved_hides_no_model(tmp_path):
+    os.utime(path := save_nanogpt(tmp_path / "model.bin"), (0, 0))
+    torch.save({"train": torch.arange(9), "val": torch.arange(9)}, tmp_path / "data.bin")
+    assert dunnock.load(tmp_path, "bytes").info.file == str(path)

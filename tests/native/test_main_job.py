@@ -3,8 +3,9 @@
 import subprocess
 from pathlib import Path
 
-from dunnock.store import open_stored, save
 from fuzz.packs import with_facts
+
+from dunnock.store import open_stored, save
 from support.commands import DUNNOCK
 from support.models import save_recital
 

@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 import transformers
 
-from dunnock.text import open_tokenizer
+from dunnock.text import Template, open_tokenizer
 from dunnock.text.chat import chat_format
 
 TEXT = "It's 2024, cafe\u0301 and THE BIRD'S hedge.\n\n<tool> sings"
@@ -47,7 +47,10 @@ def test_roles_that_only_the_map_of_special_tokens_gives(tmp_path, library):
         tokenizer_config={"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE},
         special_tokens_map={"bos_token": "<s>", "eos_token": "</s>", "cls_token": "<cls>"},
     )
-    assert assert_agrees(tmp_path).end_token == library.token_to_id("</s>")
+    assert (ours := assert_agrees(tmp_path)).end_token == library.token_to_id("</s>")
+    for template in ("<s> <cls> \n{prompt} </s> ", "<cls>{prompt}</s>", "<s>{prompt}<cls>"):
+        expected = library.encode(template.format(prompt=" a bird ")).ids
+        assert Template(template, ours, ours.size).encode(" a bird ") == expected
 
 
 @pytest.mark.parametrize(

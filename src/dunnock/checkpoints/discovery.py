@@ -187,4 +187,5 @@ def _is_checkpoint(path: Path) -> bool:
         file = WeightFile(path)
     except DunnockError:
         return False
-    return is_llama2c(file) or file.start.startswith(ZIP_MAGIC)
+    is_named_so = re.search("model|weights|ckpt|checkpoint", path.stem, re.IGNORECASE)
+    return is_llama2c(file) or (bool(is_named_so) and file.start.startswith(ZIP_MAGIC))

@@ -1,5 +1,6 @@
 """Weights in one file or in shards, with any `config.json` beside them, as Hugging Face has it."""
 
+import re
 from pathlib import Path
 
 from dunnock.checkpoints.checkpoint import Checkpoint
@@ -20,7 +21,8 @@ WEIGHT_FILES = (
 
 
 def is_shard(path: Path) -> bool:
-    return path.match("*model*-*-of-*.*")
+    """`model-3-of-10.pt` is a whole model, on its way through ten epochs."""
+    return bool(re.search(r"model.*-\d+-of-\d+\.(safetensors|bin)$", path.name))
 
 
 def weights_in(folder: Path) -> Path | None:

@@ -8,7 +8,13 @@ from dunnock.checkpoints import hub
 from dunnock.checkpoints.base3 import meta_of, read_base3
 from dunnock.checkpoints.checkpoint import Checkpoint
 from dunnock.checkpoints.discovery import newest_first
-from dunnock.checkpoints.huggingface import WEIGHT_FILES, is_shard, read_huggingface, weights_in
+from dunnock.checkpoints.huggingface import (
+    WEIGHT_FILES,
+    is_shard,
+    read_huggingface,
+    shards_of,
+    weights_in,
+)
 from dunnock.checkpoints.llama2c import is_llama2c, read_llama2c
 from dunnock.checkpoints.pytorch import is_pytorch
 from dunnock.checkpoints.safetensors import is_safetensors
@@ -46,8 +52,16 @@ def _open_folder(folder: Path) -> Checkpoint:
 
 
 def _open_file(path: Path) -> Checkpoint:
-    if path.name == "config.json" or is_shard(path):
+    if path.name == "config.json":
         return _open_folder(path.parent)
+    if is_shard(path):
+        index = weights_in(path.parent)
+        if index is None or path not in shards_of(index):
+            raise DunnockError(
+                f"{path} is one shard of a model, and no index beside it names it. Copy the "
+                "model's .index.json there too."
+            )
+        return read_huggingface(index)
     if path.name.endswith(".bin.meta"):
         return read_base3(WeightFile(path.with_suffix("")))
     file = WeightFile(path)

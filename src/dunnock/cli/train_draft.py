@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from dunnock.cli.model_flags import add_model_flags, described_model
 from dunnock.cli.terminal import Output
-from dunnock.errors import DunnockError
 from dunnock.extras import require_extra
 from dunnock.files import read_text
 from dunnock.options import DRAFTERS, Number, checked
@@ -16,7 +15,7 @@ from dunnock.options import DRAFTERS, Number, checked
 if TYPE_CHECKING:
     from dunnock.tools.draft_training.run import Trained
 
-_MOST_MINUTES, _MOST_TEXT_MB = 7 * 24 * 60, 256
+_MOST_MINUTES = 7 * 24 * 60
 _CLEAR_GAIN, _USEFUL_ACCEPTANCE = 1.05, 0.4
 
 
@@ -57,12 +56,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _text_of(name: str) -> str:
-    path = Path(os.path.expanduser(name))
-    if os.path.isfile(path) and path.stat().st_size > _MOST_TEXT_MB << 20:
-        raise DunnockError(
-            f"{path} is over {_MOST_TEXT_MB} MB, far more than a head can use. Name a part of it."
-        )
-    return read_text(path).replace("\r\n", "\n")
+    return read_text(Path(os.path.expanduser(name))).replace("\r\n", "\n")
 
 
 def _summary(trained: "Trained", path: Path) -> str:

@@ -16,7 +16,7 @@ from dunnock.options import SEEDS, Options, checked_options, resolve
 from dunnock.text import Template, Tokenizer
 from dunnock.text.chat import ChatFormat, chat_format, checked_messages
 from dunnock.text.streams import shared_length
-from dunnock.text.tokenizer import checked_ids
+from dunnock.text.tokenizer import check_prompt, checked_ids
 
 if TYPE_CHECKING:
     from dunnock.decoding.constraints import Constraint
@@ -222,6 +222,7 @@ class Speaker:
             shared = shared_length(before, whole)
             before, tokens = whole[:shared], whole[shared:]
         else:
+            check_prompt(text)
             tokens = self._known(self.tokenizer.encode_part(text, first=False))
         if not before and self.start_token is None:
             before, tokens = tokens[:1], tokens[1:]  # nothing predicts the first token

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from dunnock.errors import DunnockError, shown
-from dunnock.text.tokenizer import Tokenizer, check_text
+from dunnock.text.tokenizer import Tokenizer, check_prompt
 
 Message = Mapping[str, Any]
 _NANOCHAT_TOKENS = ("bos", "user_start", "user_end", "assistant_start", "assistant_end")
@@ -46,7 +46,7 @@ def checked_messages(messages: object) -> list[Message]:
             isinstance(message.get(k), str) for k in keys
         ):
             raise DunnockError(f"Message {number} needs a role and a content, both text.")
-        check_text(message["role"] + message["content"])
+    check_prompt(*(message["role"] + message["content"] for message in messages))
     return list(messages)
 
 

@@ -75,9 +75,8 @@ class TemplateChat:
         ids: list[int] = []
         texts = zip([None, *specials], parts[::2], [*specials, None], strict=True)
         for before, text, after in texts:
-            text = text.lstrip() if before in tokenizer.strips_after else text
-            text = text.rstrip() if after in tokenizer.strips_before else text
-            ids += tokenizer.encode_part(text.replace(mark, ""), first=before is None)
+            text = tokenizer.between(before, text, after).replace(mark, "")
+            ids += tokenizer.encode_part(text, first=before is None)
             ids += [] if after is None else [after]
         return ids
 

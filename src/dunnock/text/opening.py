@@ -24,6 +24,7 @@ from dunnock.text.vocabulary import from_text
 GPT2 = "openai-community/gpt2"
 _GPT2_ENCODINGS = ("gpt2", "r50k_base")  # tiktoken's names for it
 # The tokenizers library's own form, told from a table without parsing megabytes twice.
+_MOST_TRAINING_MB = 4096
 _LIBRARY_JSON = re.compile(r'"post_processor"\s*:\s*(\{|null)|"model"\s*:\s*\{\s*(\}|"type")')
 
 
@@ -146,7 +147,7 @@ def _from_text(path: Path, model_size: int) -> Tokenizer:
                     "each line. Save the table as JSON. If it is the training text, rename it."
                 )
             return from_table(Table(list(enumerate(lines)), False, {}), str(path))
-    return from_text(read_text(path, "utf-8"), str(path), model_size)
+    return from_text(read_text(path, "utf-8", _MOST_TRAINING_MB), str(path), model_size)
 
 
 def _merges_in(content: Any) -> Any:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from dunnock.errors import DunnockError, shown
-from dunnock.text.tokenizer import Tokenizer, check_text
+from dunnock.text.tokenizer import Tokenizer, check_prompt
 
 PROMPT = "{prompt}"
 _ID = re.compile(r"\{id:([0-9]{1,18})\}")
@@ -64,15 +64,20 @@ class Template:
 
     def encode(self, prompt: str) -> list[int]:
         """The prompt joins the text on either side before encoding, as it would in training."""
-        check_text(prompt)
+        check_prompt(prompt)
+        tokenizer, read = self._tokenizer, 0
         ids: list[int] = []
-        for is_text, parts in itertools.groupby(self._parts, lambda part: isinstance(part, str)):
-            if is_text:
-                text = "".join(prompt if part == PROMPT else str(part) for part in parts)
-                opening = not ids or ids == self._tokenizer.added_before
-                ids += self._tokenizer.encode_part(text, first=opening)
-            else:
+        for is_text, group in itertools.groupby(self._parts, lambda part: isinstance(part, str)):
+            read += len(parts := list(group))
+            if not is_text:
                 ids += map(int, parts)
+                continue
+            text = "".join(prompt if part == PROMPT else str(part) for part in parts)
+            # What a tokenizer adds by itself was never in the text, so it takes no space from it.
+            opening, rest = not ids or ids == tokenizer.added_before, self._parts[read:]
+            before = None if opening else ids[-1]
+            after = int(rest[0]) if rest and rest != tokenizer.added_after else None
+            ids += tokenizer.encode_part(tokenizer.between(before, text, after), first=opening)
         return ids
 
 

@@ -12,6 +12,7 @@ from dunnock.text.streams import ByteStream, TextStream, WindowStream
 
 MOST_TOKENS = 1 << 21  # a constraint spells every id, however few of them are in use
 SPACE_MARK = "\u2581"  # SentencePiece's
+_LONGEST_PROMPT = 1 << 24  # characters
 
 
 def checked_size(size: int, source: str) -> int:
@@ -50,6 +51,17 @@ def check_text(text: object) -> None:
         ) from None
 
 
+def check_prompt(*texts: object) -> None:
+    """Tokenising takes over a hundred bytes of memory for each character."""
+    if (length := sum(len(each) for each in texts if isinstance(each, str))) > _LONGEST_PROMPT:
+        raise DunnockError(
+            f"The prompt has {length:,} characters, and the limit is {_LONGEST_PROMPT:,}. Give "
+            "only its end, or give token ids."
+        )
+    for text in texts:
+        check_text(text)
+
+
 class Recipe(NamedTuple):
     """What makes a tokenizer again, given its special tokens."""
 
@@ -79,6 +91,11 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> list[int]:
         """Plain text to ids, with nothing added. Names of special tokens are only text."""
         return self.encode_part(text, first=True)
+
+    def between(self, before: int | None, text: str, after: int | None) -> str:
+        """What is left of a text between two special tokens, which may swallow white space."""
+        text = text.lstrip() if before in self.strips_after else text
+        return text.rstrip() if after in self.strips_before else text
 
     def encode_part(self, text: str, *, first: bool) -> list[int]:
         """`first` is false for text that follows other text and a special token."""
