@@ -207,7 +207,7 @@ __attribute__((noinline)) void multiply_compact(const Product& product) {
   const int panels = kRows == 1 ? kPanels : product.panel_count;
   Lookahead lookahead = lookahead_for(product, panels, 1, true);
   // The first in turn reads its whole block while the lookahead covers only a part of one.
-  lookahead.address += kSumColumns / kQuadColumns * kQuadBytes * (panels - kPanels) / panels / 2;
+  lookahead.address += kSumColumns / kQuadColumns * kQuadBytes * (panels - kPanels) / panels;
   Expander expanders[kStreams];
   for (int each = 0; each < panels; ++each) {
     expanders[each] = Expander(view.weights + each * view.panel_stride, view.columns);
