@@ -41,6 +41,18 @@ def test_an_entry_is_found_by_content(cache, files):
     assert spelled_out(cache().find().plan) == spelled_out(kept.plan) == spelled_out(original.plan)
 
 
+def test_an_entry_that_cannot_be_replaced_is_used(cache, files, monkeypatch, caplog):
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, "Access is denied")
+
+    cache().keep(original := sample(), [files[1]])
+    monkeypatch.setattr(os, "replace", refuse)
+    assert cache().keep(original, [files[1]]) is not original
+    assert not caplog.text
+    assert cache(heads=2).keep(original, [files[1]]) is original
+    assert "Access is denied" in caplog.text
+
+
 @pytest.mark.parametrize("change", ["weights", "source", "no source", "key", "version", "damage"])
 def test_a_stale_or_damaged_entry_is_rebuilt(cache, files, cache_folder, monkeypatch, change):
     cache(heads=1).keep(sample(), [files[1]])

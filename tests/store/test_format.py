@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import safetensors
 
+import dunnock
 from dunnock import DunnockError, plan
 from dunnock.plan import ops
 from dunnock.store import Stored, forms, is_stored, open_head, open_stored, save, save_head
@@ -38,6 +39,15 @@ def test_a_model_comes_back_with_all_that_it_shares(tmp_path):
 
 def test_version_1_still_opens():
     assert_is_the_sample(open_stored(VERSION_1))
+
+
+def test_a_whole_pack_of_version_1_still_runs():
+    """`dunnock pack --bits 8` wrote it from `save_recital`, with a full stop as its end token."""
+    model = dunnock.load(VERSION_1.with_name("version-1-whole.dunnock"))
+    assert model.generate("a", max_tokens=12).text == "héronhéron"
+    info = model.info
+    assert (info.family, info.parameters, info.bits, info.context) == ("llama", 7188, 8, 2048)
+    assert list(info.defaults["stop_tokens"]) == [ord(".")]
 
 
 def test_4_bits_come_back_and_still_open(tmp_path):

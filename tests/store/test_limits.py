@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 import pytest
-from fuzz.packs import rewrite, with_facts
 
 import dunnock
 from dunnock import DunnockError, _native
@@ -12,6 +11,7 @@ from dunnock.backends.native.frame import Frame
 from dunnock.plan import Floats, Plan, apply, constant, ops
 from dunnock.store import Stored, open_stored, save
 from dunnock.text.tokenizer import ByteTokenizer
+from fuzz.packs import rewrite, with_facts
 from support.stored import floats, int8, numbers, value
 
 TOKEN = value(ops.Input("token"), [])

@@ -74,6 +74,8 @@ class _Entry:
                 self._evict()
                 return read_model(self._path)[0]
         except OSError as error:
+            if kept := self.find():  # another process has it open, so Windows cannot replace it
+                return kept
             cause = error.strerror or "another process holds its lock"
             notice(
                 f"The {self._name} cannot be kept in {folder} ({cause}), so the next run will "

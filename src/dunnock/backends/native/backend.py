@@ -6,7 +6,7 @@ from dunnock.backends.native.lowering import lower
 from dunnock.backends.native.packing import Packed
 from dunnock.isa import chosen_isa
 from dunnock.notices import notice
-from dunnock.plan import Layout, Plan, ops
+from dunnock.plan import Layout, Plan
 from dunnock.plan.passes import with_matrices
 from dunnock.plan.weights import format_name, hollow
 
@@ -34,8 +34,7 @@ class NativeBackend:
         return lower(plan, self._isa, self._packed)
 
     def detached(self, plan: Plan) -> Plan:
-        matrices = {matrix for value in plan.nested_values for matrix in ops.matrices_of(value.op)}
-        hollows = {matrix: hollow(matrix) for matrix in matrices}
+        hollows = {matrix: hollow(matrix) for matrix in plan.matrices}
         for matrix, twin in hollows.items():
             self._packed.share(matrix, twin)
         return with_matrices(plan, hollows)
