@@ -3,6 +3,8 @@
 import signal
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -36,6 +38,11 @@ def test_ctrl_c_during_the_first_imports_ends_quietly(module):
 
 def test_a_background_job_goes_on_ignoring_ctrl_c():
     assert interrupted_help("numpy", "SIG_IGN") == (0, True, b"")
+
+
+def test_the_installed_command_starts_the_same_way():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert project["scripts"] == {"dunnock": "dunnock.__main__:main"}
 
 
 def test_help_imports_nothing_heavy():

@@ -3,9 +3,8 @@
 import subprocess
 from pathlib import Path
 
-from fuzz.packs import with_facts
-
 from dunnock.store import open_stored, save
+from fuzz.packs import with_facts
 from support.commands import DUNNOCK
 from support.models import save_recital
 
