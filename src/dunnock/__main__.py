@@ -11,6 +11,7 @@ def main() -> int:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     from dunnock.cli import main as command_line
 
+    command_line.command_in(sys.argv[1:])
     signal.signal(signal.SIGINT, handler)
     return command_line.main()
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import dunnock
+from dunnock.cli.main import main
 
 HEAVY = {"torch", "transformers", "tokenizers", "huggingface_hub", "rich", "jinja2", "fastapi"}
 
@@ -27,7 +28,8 @@ runpy.run_module("dunnock", run_name="__main__")
 
 def interrupted_help(module, handler):
     program = INTERRUPTED_AT_AN_IMPORT.format(module=module, handler=handler)
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
+    command = [sys.executable, "-c", program, "run", "--help"]
+    done = subprocess.run(command, capture_output=True, check=False)
     return done.returncode, bool(done.stdout), done.stderr
 
 
@@ -45,12 +47,18 @@ def test_the_installed_command_starts_the_same_way():
     assert project["scripts"] == {"dunnock": "dunnock.__main__:main"}
 
 
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "dunnock", "--help"]
+def test_flags_before_the_command_are_refused(capsys):
+    assert main(["--quiet", "run", "model.pt"]) == 2
+    assert "command must come first" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("words", "unwanted"), [([], HEAVY | {"numpy"}), (["run"], HEAVY)])
+def test_help_imports_nothing_heavy(words, unwanted):
+    command = [sys.executable, "-X", "importtime", "-m", "dunnock", *words, "--help"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "argparse" in imported
-    assert not imported & HEAVY
+    assert not imported & unwanted
 
 
 def test_every_public_name_is_there():

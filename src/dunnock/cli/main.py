@@ -1,30 +1,31 @@
 """Choose a command, and turn its failures into messages and exit statuses."""
 
 import argparse
+import importlib
 import logging
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 import dunnock
-from dunnock.cli import batch, bench, chat, check, eval, inspect, pack, run, serve, train_draft
 from dunnock.cli.option_flags import with_values_attached
 from dunnock.cli.terminal import report, show_notices
 from dunnock.errors import DunnockError
 from dunnock.notices import notice
 
 _COMMANDS = {
-    "run": run,
-    "chat": chat,
-    "serve": serve,
-    "batch": batch,
-    "eval": eval,
-    "inspect": inspect,
-    "check": check,
-    "pack": pack,
-    "train-draft": train_draft,
-    "bench": bench,
+    "run": "Continue a prompt",
+    "chat": "Hold a conversation",
+    "serve": "Serve a model over OpenAI's API, with a playground",
+    "batch": "Answer every row of a file",
+    "eval": "Measure a model, or every checkpoint of a run",
+    "inspect": "Show what a checkpoint is",
+    "check": "Check a model's code",
+    "pack": "Write one file that needs no PyTorch and no code",
+    "train-draft": "Train a draft head, for the same text sooner",
+    "bench": "Measure a model's speed on this machine",
 }
 _USER_ERROR, _INTERRUPTED = 2, 130
 
@@ -34,20 +35,34 @@ class _Parser(argparse.ArgumentParser):
         raise DunnockError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
+def command_in(arguments: Sequence[str]) -> ModuleType | None:
+    """Only the one that is named is imported, so the list of commands needs no engine."""
+    if not arguments or arguments[0] not in _COMMANDS:
+        return None
+    return importlib.import_module(f"dunnock.cli.{arguments[0].replace('-', '_')}")
+
+
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    if (module := command_in(arguments)) is None:
+        _explain_commands(arguments)
+    name = f"dunnock {arguments[0]}"
+    command = _Parser(prog=name, description=module.__doc__, allow_abbrev=False)
+    module.add_arguments(command)
+    command.add_argument("--quiet", action="store_true", help="Print only results and errors.")
+    command.add_argument("--debug", action="store_true", help="Show an error's traceback.")
+    command.set_defaults(execute=module.execute)
+    return _parse_command(command, arguments[1:])
+
+
+def _explain_commands(arguments: Sequence[str]) -> NoReturn:
+    """With the help, the version or an error."""
     parser = _Parser(prog="dunnock", description=dunnock.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"dunnock {dunnock.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
-        summary = module.__doc__
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        module.add_arguments(command)
-        command.add_argument("--quiet", action="store_true", help="Print only results and errors.")
-        command.add_argument("--debug", action="store_true", help="Show an error's traceback.")
-        command.set_defaults(execute=module.execute)
-    if arguments and arguments[0] in commands.choices:
-        return _parse_command(commands.choices[arguments[0]], arguments[1:])
-    return parser.parse_args(arguments or ["--help"])
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    parser.parse_known_args(arguments or ["--help"])
+    parser.error("the command must come first")
 
 
 def _parse_command(command: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
