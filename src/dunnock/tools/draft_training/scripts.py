@@ -37,6 +37,13 @@ class Script(NamedTuple):
     seed: int
 
 
+class _Chat(NamedTuple):
+    opening: list[int]  # before a question
+    closing: list[int]  # between it and its answer
+    stops: frozenset[int]
+    line_ends: frozenset[int]
+
+
 class Scripts:
     """An endless series. The user's text comes first, and then cues for more like it."""
 
@@ -52,14 +59,14 @@ class Scripts:
         self.pieces = None if text is None else Pieces(text, identity, room)
         self._cue = min(_LONGEST_CUE, room // 2)
 
-        self._chat: tuple[list[int], list[int], frozenset[int]] | None = None
+        self._chat: _Chat | None = None
         if (form := chat_format(tokenizer, manner.opening)).notice is None:
             one, other = (form.encode([{"role": "user", "content": each}]) for each in "a?")
             opening = one[: shared_length(one, other)]
             closing = one[len(one) - shared_length(one[::-1], other[::-1]) :]
             if opening and closing and len(one) + 2 * _LONGEST_QUESTION < identity.info.context:
-                self._chat = opening, closing, self._stops | {*form.stop_tokens}
-                self._line_ends = [each for each in closing if "\n" in tokenizer.decode([each])]
+                line_ends = frozenset(each for each in closing if "\n" in tokenizer.decode([each]))
+                self._chat = _Chat(opening, closing, self._stops | {*form.stop_tokens}, line_ends)
 
     def __getitem__(self, number: int) -> Script:
         generator, opening = random.Random(number), self._manner.opening
@@ -71,9 +78,11 @@ class Scripts:
             prompt = opening + self.pieces.anywhere(generator, unseen=number >= UNSEEN)[: self._cue]
         elif self._chat and generator.random() < _CHATS:
             # A tuned model has seen questions too, so it can ask its own.
-            opening, closing, stops = self._chat
+            opening, closing, stops, line_ends = self._chat
+            ends = stops | {closing[0]}
             # It seldom ends one, though: after a line it rambles. So most end with their line.
-            ends = stops | {closing[0], *self._line_ends * (generator.random() < _ONE_LINERS)}
+            if generator.random() < _ONE_LINERS:
+                ends |= line_ends
             question = [Turn([], 1, _FIRST_WORD_HEAT, ends), Turn([], _LONGEST_QUESTION, 1.0, ends)]
             answer = Turn(closing, self._length, temperature, stops)
             return Script(opening, [*question, answer], seed)
